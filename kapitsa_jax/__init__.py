@@ -1,0 +1,1 @@
+"""An inference engine for hybrid language models whose cache changes no bit."""

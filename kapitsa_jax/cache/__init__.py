@@ -1,0 +1,1 @@
+"""Keys, the prefix index, checkpoint placement and eviction; no device code."""

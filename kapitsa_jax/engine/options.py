@@ -1,0 +1,25 @@
+"""The settings of an engine. `None` leaves a choice to start-up."""
+
+import dataclasses
+from pathlib import Path
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    model: str  # A folder, a hub id or a preset.
+    revision: str | None = None
+    dtype: str | None = None
+    device_cache_gib: float | None = None
+    max_context: int | None = None
+    max_sequences: int | None = None
+    step_tokens: int | None = None
+    kernels: str | None = None  # "mosaic" or "xla".
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TierOptions:
+    cache_dir: Path | None = None  # None keeps nothing on disk.
+    disk_cache_gib: float = 32.0
+    host_cache_gib: float | None = None
+    cache_max_days: float = 14.0
+    shutdown_seconds: float = 20.0

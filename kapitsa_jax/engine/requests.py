@@ -1,0 +1,79 @@
+"""What goes down to the engine, and what comes back up."""
+
+import dataclasses
+from typing import Literal
+
+import numpy as np
+import numpy.typing as npt
+
+type Tokens = npt.NDArray[np.int32]
+
+MAX_TOP_LOGPROBS = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+    """How a token is picked. The defaults are greedy."""
+
+    temperature: float = 0.0
+    top_k: int = 0  # 0 keeps every token.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0  # Counts generated tokens.
+    frequency_penalty: float = 0.0  # Counts generated tokens.
+    repetition_penalty: float = 1.0  # Counts the prompt too.
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    seed: int = 0  # Taken modulo 2**64.
+    choice: int = 0  # Tells apart the choices of one seed.
+    top_logprobs: int = 0
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Request:
+    id: int
+    prompt: Tokens
+    max_tokens: int  # Clamped to the context. 0 only prefills.
+    sampling: Sampling = Sampling()
+    stop_tokens: frozenset[int] = frozenset()
+    salt: str = ""  # Requests with different salts share nothing.
+    # Where the next turn is likely to leave this prompt; the whole prompt if None.
+    stable_length: int | None = None
+    # Other positions worth a checkpoint: the end of tools and system text, the last user message.
+    hints: tuple[int, ...] = ()
+    # Report the log-probability of each prompt token from this position (at least 1) on.
+    score_from: int | None = None
+    # Run only while nothing else wants the device.
+    background: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Token:
+    """A token with the model's own log-probabilities, before penalties and temperature."""
+
+    id: int
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Reuse:
+    """How many prompt tokens came from each tier."""
+
+    device: int = 0
+    host: int = 0
+    disk: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.device + self.host + self.disk
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """News of one request. A stop token is reported like any other, with `finish` set."""
+
+    request: int
+    token: Token | None = None
+    finish: Literal["stop", "length"] | None = None
+    reuse: Reuse | None = None  # In a request's first output only.
+    scores: tuple[Token, ...] = ()  # Likewise: the prompt from `score_from` on.

@@ -1,0 +1,1 @@
+"""Work that needs no server: benchmarks and trace replay."""

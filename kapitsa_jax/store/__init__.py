@@ -1,0 +1,1 @@
+"""The SSD format, its quota and its recovery."""

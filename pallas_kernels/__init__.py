@@ -1,0 +1,4 @@
+"""One op a module: its XLA form and its Mosaic GPU kernel behind one signature."""
+
+# Tokens in a page and in a chunk of the scan. Checkpoints and step cuts lie on its multiples.
+GRID = 64
