@@ -1,0 +1,111 @@
+"""The flags that choose a model and size its cache, shared by the subcommands.
+
+A subcommand lists them in its help with `flags.adopt_module_key_flags(engine_flags)`, or one at a
+time with `flags.declare_key_flag`.
+"""
+
+import math
+import os
+from pathlib import Path
+
+from absl import flags
+
+from kapitsa_jax.engine.options import ModelOptions, TierOptions
+from kapitsa_jax.errors import StartupError
+
+_TIERS = TierOptions()
+_USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+
+MODEL = flags.DEFINE_string("model", None, "A Hugging Face folder, a hub id or a preset.")
+REVISION = flags.DEFINE_string("revision", None, "The branch, tag or commit of a hub id.")
+DTYPE = flags.DEFINE_enum(
+    "dtype",
+    None,
+    ["bfloat16", "float32"],
+    "Default: bfloat16 on an accelerator, float32 on a CPU.",
+)
+DEVICE_CACHE_GIB = flags.DEFINE_float(
+    "device_cache_gib",
+    None,
+    "Device memory for the cache. Default: what is free on a GPU, a quarter of it on a CPU.",
+    lower_bound=0,
+)
+MAX_CONTEXT = flags.DEFINE_integer(
+    "max_context",
+    None,
+    "Most tokens in a prompt and its reply together. Default: what fits.",
+    lower_bound=2,
+)
+MAX_SEQUENCES = flags.DEFINE_integer(
+    "max_sequences", None, "Most sequences that run at once; others wait.", lower_bound=1
+)
+STEP_TOKENS = flags.DEFINE_integer(
+    "step_tokens", None, "Most prompt tokens in one prefill step.", lower_bound=64
+)
+KERNELS = flags.DEFINE_enum(
+    "kernels", None, ["mosaic", "xla"], "Default: mosaic on a Hopper GPU, xla elsewhere."
+)
+
+CACHE_DIR = flags.DEFINE_string(
+    "cache_dir", str(_USER_CACHE / "kapitsa"), "The folder of the cache on disk."
+)
+DISK_CACHE_GIB = flags.DEFINE_float(
+    "disk_cache_gib",
+    _TIERS.disk_cache_gib,
+    "Most disk space for the cache; 0 keeps nothing on disk.",
+    lower_bound=0,
+)
+HOST_CACHE_GIB = flags.DEFINE_float(
+    "host_cache_gib",
+    _TIERS.host_cache_gib,
+    "Pinned host memory for the cache, beside an accelerator; 0 turns that tier off.",
+    lower_bound=0,
+)
+CACHE_MAX_DAYS = flags.DEFINE_float(
+    "cache_max_days",
+    _TIERS.cache_max_days,
+    "Days after which an unused cache entry leaves the disk.",
+    lower_bound=0,
+)
+SHUTDOWN_SECONDS = flags.DEFINE_float(
+    "shutdown_seconds",
+    _TIERS.shutdown_seconds,
+    "Most time spent saving the cache when stopping.",
+    lower_bound=0,
+)
+
+for _flag in (DEVICE_CACHE_GIB, DISK_CACHE_GIB, HOST_CACHE_GIB, CACHE_MAX_DAYS, SHUTDOWN_SECONDS):
+    flags.register_validator(
+        _flag, lambda value: value is None or math.isfinite(value), "It must be a finite number."
+    )
+flags.register_validator(CACHE_DIR, bool, "Name a folder, or give --disk_cache_gib=0.")
+
+
+def model_options(default_model: str | None = None) -> ModelOptions:
+    model = MODEL.value or default_model
+    if not model:
+        raise StartupError("Give --model: a Hugging Face folder, a hub id or a preset.")
+    return ModelOptions(
+        model=model,
+        revision=REVISION.value,
+        dtype=DTYPE.value,
+        device_cache_gib=DEVICE_CACHE_GIB.value,
+        max_context=MAX_CONTEXT.value,
+        max_sequences=MAX_SEQUENCES.value,
+        step_tokens=STEP_TOKENS.value,
+        kernels=KERNELS.value,
+    )
+
+
+def cache_dir() -> Path:
+    return Path(CACHE_DIR.value).expanduser()
+
+
+def tier_options() -> TierOptions:
+    return TierOptions(
+        cache_dir=cache_dir() if DISK_CACHE_GIB.value else None,
+        disk_cache_gib=DISK_CACHE_GIB.value,
+        host_cache_gib=HOST_CACHE_GIB.value,
+        cache_max_days=CACHE_MAX_DAYS.value,
+        shutdown_seconds=SHUTDOWN_SECONDS.value,
+    )
