@@ -1,0 +1,240 @@
+"""Writes checkpoints with transformers, each with the log-probabilities that it gives for them.
+
+    python tools/make_fixtures.py
+    python tools/make_fixtures.py --preset=configs/models/qwen3.5-4b.json --device=cuda --output=DIR
+
+The first form rewrites tests/fixtures; the second writes one checkpoint of a full-size shape.
+Needs torch and transformers 5.17 or later, and nothing of this project.
+
+For n tokens, `reference.npz` holds, with row i describing the token after position i:
+
+    tokens                       [n]          the sequence
+    ids                          [n - 1, 20]  the likeliest next tokens in float32, best first
+    float32, bfloat16            [n - 1, 20]  their log-probabilities, computed in that dtype
+    next_float32, next_bfloat16  [n - 1]      the log-probability of tokens[i + 1]
+"""
+
+import argparse
+import json
+import shutil
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+FIXTURES = Path(__file__).parent.parent / "tests" / "fixtures"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOP = 20
+TINY_TOKENS = 300
+PRESET_TOKENS = 1100
+
+QWEN_TEXT = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 512,
+    "hidden_size": 128,
+    "intermediate_size": 192,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "max_position_embeddings": 4096,
+    "tie_word_embeddings": False,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25},
+}
+QWEN_WRAPPED = {
+    "model_type": "qwen3_5",
+    "tie_word_embeddings": True,
+    "text_config": QWEN_TEXT
+    | {
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 8,
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "linear_num_value_heads": 6,
+        "tie_word_embeddings": True,
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 1e7,
+            "partial_rotary_factor": 0.25,
+            "mrope_interleaved": True,
+            "mrope_section": [2, 1, 1],
+        },
+    },
+    "vision_config": {
+        "depth": 1,
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_heads": 2,
+        "patch_size": 2,
+        "out_hidden_size": 64,
+        "num_position_embeddings": 16,
+    },
+}
+LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 512,
+    "hidden_size": 128,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4096,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": False,
+    # So short an original context puts frequencies in all three of the scaling's bands.
+    "rope_parameters": {
+        "rope_type": "llama3",
+        "rope_theta": 1e4,
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 128,
+    },
+}
+# Folder: the config, and the largest shard.
+TINY = {
+    "qwen3.5-text": (QWEN_TEXT, "1GB"),
+    "qwen3.5-wrapped": (QWEN_WRAPPED, "500KB"),
+    "llama": (LLAMA, "1GB"),
+}
+
+TEXT = """\
+The ferry to the island leaves twice a day, once at seven in the morning and once at four in the \
+afternoon. In winter the second crossing is often cancelled, because the wind rises after midday \
+and the harbour on the far side has no wall to shelter it. The people who live there have learned \
+to plan around this. They buy flour and lamp oil in October, they mend their roofs before the \
+first frost, and they keep a list by the door of everything that must wait until spring.
+
+Marta has run the island's only shop for nineteen years. She sells bread, rope, batteries and \
+stamps, and she knows what each of her 140 neighbours will ask for before they open the door. \
+When a visitor wonders whether she is ever lonely, she laughs. "In a city nobody notices if your \
+chimney stops smoking," she says. "Here, three people would knock before lunch."
+
+Last year the council put a weather station on the hill behind the school. It measures the \
+temperature, the pressure and the speed of the wind every ten minutes, and sends the numbers to \
+the mainland by radio. The children copy them into a notebook and draw a graph each Friday. They \
+have found that when the pressure falls by more than five units in three hours, the afternoon \
+ferry almost never comes. The captain, who has made the crossing for thirty years, was told of \
+this discovery and said that he could have saved them the trouble: he simply looks at the gulls. \
+Still, he now telephones the school before he sails, and Marta orders her bread by the graph.
+"""
+
+
+def draw(name: str, like: torch.Tensor, config: Any, generator: torch.Generator) -> torch.Tensor:
+    """Random values for one weight, sized so that a fault in any layer shows in the logits."""
+    values = torch.empty_like(like)
+    if name.endswith("A_log"):
+        # The default forgets within a few tokens, which would hide a wrong recurrent state.
+        return values.uniform_(-6, -2, generator=generator)
+    values.normal_(generator=generator)
+    if name.endswith(("dt_bias", "conv1d.weight")):
+        return values * 0.5
+    if "norm" in name:
+        adds_one = config.model_type != "llama" and "linear_attn" not in name
+        scale = 1.5 if "self_attn" in name else 1.0  # Sharpens attention.
+        return values * 0.2 + (scale - adds_one)
+    is_head = "lm_head" in name or ("embed_tokens" in name and config.tie_word_embeddings)
+    if "embed_tokens" in name and not is_head:
+        return values
+    gain = 2.0 if is_head else 1.5 if name.endswith(("q_proj.weight", "k_proj.weight")) else 1.0
+    return values * gain * like.shape[-1] ** -0.5
+
+
+def random_model(settings: dict[str, Any], device: str) -> Any:
+    """A float32 model whose seeded weights bfloat16 holds exactly."""
+    config = transformers.AutoConfig.for_model(**settings)
+    wrapped = "text_config" in settings
+    auto = (
+        transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
+    )
+    with torch.device(device):
+        model = auto.from_config(config, dtype=torch.float32)
+    generator = torch.Generator(device).manual_seed(0)
+    for name, weight in sorted(model.named_parameters()):
+        weight.copy_(draw(name, weight, config, generator).bfloat16())
+    return model.eval()
+
+
+def log_probabilities(model: Any, tokens: torch.Tensor) -> torch.Tensor:
+    logits = model(input_ids=tokens[None], use_cache=False).logits
+    return logits[0, :-1].float().log_softmax(-1)
+
+
+def write_reference(model: Any, sequence: np.ndarray, folder: Path) -> None:
+    """Runs a float32 model in both dtypes, and leaves it in bfloat16."""
+    tokens = torch.tensor(sequence, dtype=torch.int64, device=model.device)
+    exact = log_probabilities(model, tokens)
+    # Not `model.to`, which would also round the rotary frequencies; loading never does.
+    for weight in model.parameters():
+        weight.data = weight.data.bfloat16()
+    rounded = log_probabilities(model, tokens)
+    ids = exact.topk(TOP).indices
+    arrays = {"tokens": tokens.int(), "ids": ids.int()}
+    for dtype, table in (("float32", exact), ("bfloat16", rounded)):
+        arrays[dtype] = table.gather(1, ids)
+        arrays[f"next_{dtype}"] = table.gather(1, tokens[1:, None])[:, 0]
+    folder.mkdir(parents=True, exist_ok=True)
+    np.savez(folder / "reference.npz", **{name: a.cpu().numpy() for name, a in arrays.items()})
+    error = (arrays["bfloat16"] - arrays["float32"]).abs()
+    print(f"{folder}: bfloat16 is off by {error.mean():.4f} on average, {error.max():.4f} at most")
+
+
+def write_checkpoint(
+    settings: dict[str, Any], folder: Path, device: str, length: int, shard: str
+) -> None:
+    model = random_model(settings, device)
+    vocab_size = model.config.get_text_config().vocab_size
+    write_reference(model, np.random.default_rng(0).integers(vocab_size, size=length), folder)
+    model.config.get_text_config().dtype = torch.bfloat16
+    model.save_pretrained(folder, max_shard_size=shard)
+
+
+def write_fixtures(output: Path, device: str) -> None:
+    for name, (settings, shard) in TINY.items():
+        shutil.rmtree(output / name, ignore_errors=True)  # Or shards of an older cut would stay.
+        write_checkpoint(settings, output / name, device, TINY_TOKENS, shard)
+    tokens = transformers.AutoTokenizer.from_pretrained(SMOLLM2)(TEXT).input_ids
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
+    write_reference(model.to(device), np.array(tokens[:TINY_TOKENS]), output / "smollm2-135m")
+
+
+def use_plain_torch() -> None:
+    """Makes float32 real: no tf32, and none of the optional kernels, which round inside."""
+    # transformers picks its kernels when a model's module is first imported.
+    sys.modules["fla"] = sys.modules["causal_conv1d"] = None  # type: ignore[assignment]
+    torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = False
+    torch.set_grad_enabled(False)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--preset", type=Path, help="a config to write one checkpoint of")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--output", type=Path)
+    args = parser.parse_args()
+    if args.preset and not args.output:
+        parser.error("--preset needs --output")
+    use_plain_torch()
+    start = time.perf_counter()
+    if args.preset:
+        settings = json.loads(args.preset.read_bytes())
+        write_checkpoint(settings, args.output, args.device, PRESET_TOKENS, "2GB")
+    else:
+        write_fixtures(args.output or FIXTURES, args.device)
+    print(f"Done in {time.perf_counter() - start:.0f} s.")
+
+
+if __name__ == "__main__":
+    main()
