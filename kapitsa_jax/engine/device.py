@@ -107,7 +107,7 @@ class Device(Protocol):
     def stage(self, data: Sequence[HostPage]) -> Future[object]:
         """Copies host pages to spare device memory. Any thread may call it.
 
-        That memory is held until `place`: keep at most four outstanding.
+        That memory is held until `place`, or until the result is dropped: keep at most four.
         """
 
     def place(self, staged: object, pages: Sequence[int]) -> None:
