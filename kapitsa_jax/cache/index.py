@@ -1,0 +1,99 @@
+"""The lookup over all tiers: where a prompt resumes, and what must be read for that."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+from kapitsa_jax.cache.keys import Key
+from kapitsa_jax.cache.rates import Rates
+from kapitsa_jax.cache.tree import Tree
+
+type Tier = Literal["device", "host", "disk"]
+type Reading = Literal["measured", "always", "never"]
+
+# A read leaves the device free for others, so it wins a near tie.
+_READ_DISCOUNT = 0.95
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """In depths: blocks up to `on_device` are there, up to `on_host` there, the rest on disk."""
+
+    depth: int  # Where the request resumes.
+    base: int  # Where it would resume without reading.
+    on_device: int
+    on_host: int
+    source: Tier  # The tier of the snapshot; without snapshots, of the last block.
+
+
+@dataclasses.dataclass
+class Index:
+    device: Tree[Any]
+    host: Tree[Any] | None
+    disk: Tree[Any] | None
+    rates: Rates
+    page_bytes: int
+    snapshot_pages: int
+    reading: Reading = "measured"
+
+    def match(self, keys: Sequence[Key], limit: int) -> int:
+        """The depth at which a prompt leaves every cached path."""
+        return max(tree.match(keys, limit) for tree in (self.device, self.host, self.disk) if tree)
+
+    def resident(self, keys: Sequence[Key], limit: int) -> Plan:
+        """The best plan that reads nothing."""
+        base = next(self.depths(self.device, keys, limit), 0)
+        return Plan(base, base, base, base, "device")
+
+    def plan(self, keys: Sequence[Key], limit: int, disk_limit: int) -> Plan:
+        """The quickest way to a state within `limit`, reading no file beyond `disk_limit`."""
+        resident = self.resident(keys, limit)
+        if self.reading == "never":
+            return resident
+        plans = [resident, *self._reads(keys, limit, disk_limit, resident.depth)]
+        deepest = max(plans, key=lambda plan: plan.depth)
+        if self.reading == "always" or self.rates.token_seconds(0) is None:
+            return deepest
+        best = max(plans, key=self._seconds_saved)
+        if best.depth < deepest.depth:
+            (self.rates.read if deepest.source == "disk" else self.rates.upload).doubt()
+        return best
+
+    def worth_waiting(self, plan: Plan, depth: int, queued_bytes: int) -> bool:
+        """Whether to wait for a write that will let the request resume at `depth`."""
+        if self.reading == "never" or depth <= plan.depth:
+            return False
+        if self.reading == "always":
+            return True
+        later = Plan(depth, plan.base, plan.on_device, plan.on_host, "disk")
+        gain = self._seconds_saved(later) - self._seconds_saved(plan)
+        return gain > self.rates.write.seconds(queued_bytes)
+
+    def depths(self, tree: Tree[Any], keys: Sequence[Key], limit: int) -> Iterator[int]:
+        """The depths worth considering at which one tier can resume a prompt, deepest first."""
+        if not self.snapshot_pages:
+            return iter([tree.match(keys, limit)])
+        return (checkpoint.depth for checkpoint in tree.along(keys, limit) if checkpoint.snapshot)
+
+    def _reads(self, keys: Sequence[Key], limit: int, disk_limit: int, base: int) -> Iterator[Plan]:
+        on_device = self.device.match(keys, limit)
+        on_host = max(on_device, self.host.match(keys, limit) if self.host else 0)
+        lower: list[tuple[Tier, Tree[Any] | None, int]] = [
+            ("host", self.host, limit),
+            ("disk", self.disk, min(limit, disk_limit)),
+        ]
+        for tier, tree, within in lower:
+            for depth in self.depths(tree, keys, within) if tree else ():
+                if depth <= base:
+                    break
+                yield Plan(depth, base, min(on_device, depth), min(on_host, depth), tier)
+
+    def _seconds_saved(self, plan: Plan) -> float:
+        from_host = plan.on_host - plan.on_device + self.snapshot_pages * (plan.source == "host")
+        from_disk = plan.depth - plan.on_host + self.snapshot_pages * (plan.source == "disk")
+        # Uploads of what was read overlap the reading.
+        reading = max(
+            self.rates.upload.seconds((from_host + from_disk) * self.page_bytes),
+            self.rates.read.seconds(from_disk * self.page_bytes),
+        )
+        return (self.rates.prefill_seconds(plan.base, plan.depth) or 0.0) - _READ_DISCOUNT * reading

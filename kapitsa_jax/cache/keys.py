@@ -1,0 +1,59 @@
+"""Content addresses. A block's key covers every token before it, so keys form chains."""
+
+import dataclasses
+from hashlib import sha256
+
+import numpy as np
+import numpy.typing as npt
+
+type Key = bytes
+
+BLOCK_TOKENS = 64
+BLOCK_BYTES = 4 * BLOCK_TOKENS
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Prefix:
+    """The whole blocks of a prompt. A depth counts blocks: `keys[depth - 1]` ends at it."""
+
+    root: Key
+    keys: list[Key]
+    tokens: bytes  # Little-endian int32.
+
+    def block(self, index: int) -> bytes:
+        return self.tokens[index * BLOCK_BYTES : (index + 1) * BLOCK_BYTES]
+
+
+def root_key(namespace: bytes, salt: str) -> Key:
+    salted = sha256(salt.encode("utf-8", "surrogatepass")).digest()
+    return sha256(b"root" + sha256(namespace).digest() + salted).digest()
+
+
+def snapshot_key(block: Key) -> Key:
+    return sha256(b"snapshot" + block).digest()
+
+
+def hash_prefix(root: Key, tokens: npt.NDArray[np.int32]) -> Prefix:
+    data = tokens[: len(tokens) // BLOCK_TOKENS * BLOCK_TOKENS].astype("<i4").tobytes()
+    key = root
+    keys = [
+        key := sha256(key + data[start : start + BLOCK_BYTES]).digest()
+        for start in range(0, len(data), BLOCK_BYTES)
+    ]
+    return Prefix(root, keys, data)
+
+
+def common_depth(first: Prefix, second: Prefix) -> int:
+    """How many blocks two prompts share."""
+    low, high = 0, min(len(first.keys), len(second.keys))
+    while low < high:
+        middle = (low + high) // 2
+        if first.keys[middle] == second.keys[middle]:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)

@@ -1,0 +1,163 @@
+"""The prefix tree of one tier. With a block, a tier holds every block before it."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from kapitsa_jax.cache.eviction import Policy, Ranking
+from kapitsa_jax.cache.keys import Key, Prefix
+from kapitsa_jax.cache.nodes import Block, Checkpoint, Usage
+
+
+class Tree[P]:
+    """One thread changes it. Others may call `match`, `find` and `along`, for a hint."""
+
+    def __init__(self, policy: Policy, on_prune: Callable[[Block[P]], None] | None = None) -> None:
+        self.blocks: dict[Key, Block[P]] = {}
+        self.checkpoints: dict[Key, Checkpoint[P]] = {}
+        self.held = 0  # Blocks that eviction cannot free.
+        self._snapshot_pages = 0
+        self._ranking: Ranking[P] = Ranking(policy)
+        self._on_prune = on_prune
+
+    @property
+    def pages(self) -> int:
+        return len(self.blocks) + self._snapshot_pages
+
+    def match(self, keys: Sequence[Key], limit: int) -> int:
+        """How many of the first `limit` keys are here."""
+        low, high = 0, min(limit, len(keys))
+        while low < high:
+            middle = (low + high) // 2
+            if keys[middle] in self.blocks:
+                low = middle + 1
+            else:
+                high = middle
+        return low
+
+    def find(self, keys: Sequence[Key], depth: int) -> Block[P] | None:
+        return self.blocks.get(keys[depth - 1]) if depth else None
+
+    def along(self, keys: Sequence[Key], limit: int) -> Iterator[Checkpoint[P]]:
+        """The checkpoints within the first `limit` keys, deepest first."""
+        nearest = _at_or_above(self.find(keys, self.match(keys, limit)))
+        return nearest.lineage() if nearest else iter(())
+
+    def victims(self, now: float) -> Iterator[Checkpoint[P]]:
+        """Checkpoints in eviction order, until the tree next changes."""
+        return self._ranking.order(now)
+
+    def add_block(self, parent: Block[P] | None, prefix: Prefix, page: P) -> Block[P]:
+        """Adds the prefix's next block. The caller goes on to hold it or to add a checkpoint."""
+        index = parent.depth if parent else 0
+        key = prefix.keys[index]
+        block = Block(key, parent, index + 1, page, prefix.root, prefix.block(index), [])
+        if parent:
+            parent.children.append(block)
+        self.blocks[key] = block
+        return block
+
+    def add_checkpoint(self, block: Block[P], snapshot: Sequence[P], usage: Usage) -> Checkpoint[P]:
+        assert block.checkpoint is None
+        above = _at_or_above(block)
+        checkpoint = Checkpoint(block, snapshot, usage, above)
+        for lower in list(_first_below(block)):
+            if above:
+                del above.below[lower]
+            lower.above = checkpoint
+            checkpoint.below[lower] = None
+            usage.superseded = True
+        if above:
+            above.below[checkpoint] = None
+            above.usage.superseded = True
+            self._ranking.update(above)
+        block.checkpoint = self.checkpoints[block.key] = checkpoint
+        self._snapshot_pages += len(snapshot)
+        self._ranking.update(checkpoint)
+        return checkpoint
+
+    def remove(self, checkpoint: Checkpoint[P]) -> None:
+        """Removes a checkpoint, and the blocks that only it kept."""
+        above = checkpoint.above
+        checkpoint.block.checkpoint = None
+        del self.checkpoints[checkpoint.key]
+        self._snapshot_pages -= len(checkpoint.snapshot)
+        self._ranking.discard(checkpoint)
+        for lower in checkpoint.below:
+            lower.above = above
+        if above:
+            del above.below[checkpoint]
+            above.below.update(checkpoint.below)
+            self._ranking.update(above)
+        if len(checkpoint.below) == 1:
+            self._ranking.update(next(iter(checkpoint.below)))  # It now saves more.
+        self._prune(checkpoint.block)
+
+    def touch(self, checkpoint: Checkpoint[P], now: float) -> None:
+        checkpoint.usage.used = now
+        checkpoint.offered = False
+        self._ranking.update(checkpoint)
+
+    def hold(self, block: Block[P] | None) -> None:
+        """Keeps a block, and so all before it, until `release`."""
+        while block is not None:
+            block.holds += 1
+            if block.holds > 1:
+                return
+            self.held += 1
+            block = block.parent
+
+    def release(self, held: Block[P] | None) -> None:
+        block = held
+        while block is not None:
+            block.holds -= 1
+            if block.holds:
+                break
+            self.held -= 1
+            block = block.parent
+        self._prune(held)
+
+    def _prune(self, block: Block[P] | None) -> None:
+        while block is not None and not (block.children or block.holds or block.checkpoint):
+            del self.blocks[block.key]
+            if block.parent:
+                block.parent.children.remove(block)
+            if self._on_prune:
+                self._on_prune(block)
+            block = block.parent
+
+
+def kept_by[P](checkpoint: Checkpoint[P]) -> Iterator[Block[P]]:
+    """The blocks that no other checkpoint needs, deepest first."""
+    block: Block[P] | None = checkpoint.block
+    if checkpoint.block.children:
+        return
+    while block is not None:
+        yield block
+        block = block.parent
+        if block and (block.checkpoint or len(block.children) > 1):
+            return
+
+
+def needing[P](block: Block[P]) -> list[Checkpoint[P]]:
+    """Every checkpoint at or after a block."""
+    found = [block.checkpoint] if block.checkpoint else list(_first_below(block))
+    for checkpoint in found:
+        found.extend(checkpoint.below)
+    return found
+
+
+def _at_or_above[P](block: Block[P] | None) -> Checkpoint[P] | None:
+    while block is not None:
+        if (checkpoint := block.checkpoint) is not None:
+            return checkpoint
+        block = block.parent
+    return None
+
+
+def _first_below[P](block: Block[P]) -> Iterator[Checkpoint[P]]:
+    stack = list(block.children)
+    while stack:
+        block = stack.pop()
+        if block.checkpoint:
+            yield block.checkpoint
+        else:
+            stack.extend(block.children)

@@ -1,0 +1,83 @@
+"""The cache folder: its namespaces, its quota, and how processes take turns to change it."""
+
+import contextlib
+import hashlib
+import itertools
+import os
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from kapitsa_jax.store.files import Clock, FileSystem
+from kapitsa_jax.store.format import VERSION
+from kapitsa_jax.store.shelf import Shelf
+
+_RESERVE_BYTES = 10 << 30
+_SHELF_NAME = re.compile(rf"v{VERSION}-[0-9a-f]{{32}}")
+_STAMP_BYTES = 26
+_BEGUN, _DONE = 0, 1
+
+
+class Folder:
+    """The lock file holds a stamp: who last changed the folder, and whether they finished."""
+
+    def __init__(self, files: FileSystem, clock: Clock, path: str) -> None:
+        self._files = files
+        self._clock = clock
+        self.path = path
+        self._lock = f"{path}/v{VERSION}.lock"
+        self._shelves: dict[str, Shelf] = {}
+        self._author = bytes([VERSION]) + os.urandom(16)
+        self._changes = itertools.count()
+
+    def shelf(self, namespace: bytes) -> Shelf:
+        return self._shelf(f"v{VERSION}-{hashlib.sha256(namespace).hexdigest()[:32]}")
+
+    def shelves(self) -> list[Shelf]:
+        names = filter(_SHELF_NAME.fullmatch, self._files.folders(self.path))
+        return [self._shelf(name) for name in sorted(names)]
+
+    def limit(self, quota: int, used: int) -> int:
+        """The most bytes to keep, of which `used` are there now, leaving a reserve free."""
+        total, free = self._files.space(self.path)
+        return max(min(quota, used + free - min(_RESERVE_BYTES, total // 10)), 0)
+
+    def stamp(self) -> bytes:
+        """Differs after every change. Empty if the folder is new or was removed."""
+        data = np.empty(_STAMP_BYTES, np.uint8)
+        try:
+            return data[: self._files.read(self._lock, 0, [data])].tobytes()
+        except FileNotFoundError:
+            return b""
+
+    def is_ours(self, stamp: bytes) -> bool:
+        return stamp.startswith(self._author)
+
+    @staticmethod
+    def is_clean(stamp: bytes) -> bool:
+        """Whether the last change ran to its end, and so left no stray file."""
+        return len(stamp) == _STAMP_BYTES and stamp[-1] == _DONE
+
+    def mark(self, *, done: bool) -> None:
+        count = next(self._changes).to_bytes(8, "little")
+        self._files.overwrite(self._lock, self._author + count + bytes([_DONE if done else _BEGUN]))
+
+    @contextlib.contextmanager
+    def locked(self, patience: float) -> Iterator[None]:
+        """Takes the lock, or raises BlockingIOError after `patience` seconds."""
+        self._files.make_folder(self.path)
+        deadline = self._clock.monotonic() + patience
+        with contextlib.ExitStack() as stack:
+            while True:
+                try:
+                    stack.enter_context(self._files.lock(self._lock))
+                    break
+                except BlockingIOError:
+                    if self._clock.monotonic() >= deadline:
+                        raise
+                    self._clock.sleep(0.002)
+            yield
+
+    def _shelf(self, name: str) -> Shelf:
+        return self._shelves.setdefault(name, Shelf(self._files, f"{self.path}/{name}"))
