@@ -1,0 +1,35 @@
+"""What makes a request one that the engine can serve."""
+
+from kapitsa_jax.engine.device import Capacity
+from kapitsa_jax.engine.requests import MAX_TOP_LOGPROBS, Request
+from kapitsa_jax.errors import RequestError
+
+
+def check_request(request: Request, capacity: Capacity) -> None:
+    """Raises RequestError, naming the cause, unless the request can be served."""
+    prompt = request.prompt
+    if len(prompt) == 0:
+        raise RequestError("the prompt is empty")
+    if request.max_tokens < 0:
+        raise RequestError(f"max_tokens is {request.max_tokens}; it cannot be negative")
+    longest = capacity.max_context - (request.max_tokens > 0)  # A reply needs room for a token.
+    if len(prompt) > longest:
+        raise RequestError(
+            f"prompt is too long: {len(prompt)} tokens > {longest} maximum",
+            code="context_length_exceeded",
+        )
+    for token in (int(prompt.min()), int(prompt.max())):
+        _check_token(token, "the prompt", capacity)
+    for token, _ in request.sampling.logit_bias:
+        _check_token(token, "logit_bias", capacity)
+    if not 0 <= request.sampling.top_logprobs <= MAX_TOP_LOGPROBS:
+        raise RequestError(f"top_logprobs must be between 0 and {MAX_TOP_LOGPROBS}")
+    if request.score_from is not None and request.score_from < 1:
+        raise RequestError("score_from must be at least 1: nothing predicts the first token")
+
+
+def _check_token(token: int, where: str, capacity: Capacity) -> None:
+    if not 0 <= token < capacity.vocab_size:
+        raise RequestError(
+            f"token id {token} in {where} is outside the vocabulary of {capacity.vocab_size}"
+        )

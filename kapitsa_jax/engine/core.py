@@ -1,0 +1,212 @@
+"""The engine: requests in, tokens out, over any `Device`. One thread makes all calls."""
+
+import math
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import Literal
+
+from kapitsa_jax.cache.eviction import Policy, compute_per_byte
+from kapitsa_jax.cache.index import Reading
+from kapitsa_jax.cache.keys import root_key
+from kapitsa_jax.engine.checks import check_request
+from kapitsa_jax.engine.device import Device
+from kapitsa_jax.engine.options import TierOptions
+from kapitsa_jax.engine.requests import Output, Request
+from kapitsa_jax.engine.scheduler import Scheduler
+from kapitsa_jax.engine.sequence import Placement
+from kapitsa_jax.engine.stats import Stats
+from kapitsa_jax.engine.tiers.cache import Cache, Surroundings
+from kapitsa_jax.errors import RequestError
+from kapitsa_jax.store.files import Clock, FileSystem, LocalFiles
+
+# Seconds between looks at copies in flight: with a request waiting for them, and without.
+_URGENT_POLL = 0.0002
+_POLL = 0.002
+
+
+class Engine:
+    def __init__(
+        self,
+        device: Device,
+        namespace: bytes,
+        tiers: TierOptions,
+        *,
+        clock: Clock = time,
+        files: FileSystem | None = None,
+        executor: Callable[[int], Executor] = ThreadPoolExecutor,
+        policy: Policy = compute_per_byte,
+    ) -> None:
+        self.capacity = device.capacity
+        self._namespace = namespace
+        self._shutdown_seconds = tiers.shutdown_seconds
+        self._clock = clock
+        self._stats = Stats()
+        around = Surroundings(clock, files or LocalFiles(), executor, policy)
+        self._cache = Cache(device, namespace, tiers, around, self._stats)
+        self._scheduler = Scheduler(device, self._cache, clock, self._stats)
+        self._closed = False
+        self.summary = self._cache.summary  # Lines for start-up, on the host tier and the disk.
+
+    @property
+    def busy(self) -> bool:
+        """Whether some request is unfinished."""
+        return bool(self._scheduler.sequences)
+
+    @property
+    def stats(self) -> Stats:
+        """The live counters; `dataclasses.replace` makes a copy to compare with later."""
+        stats, host = self._stats, self._cache.index.host
+        stats.device_bytes = len(self._cache.memory.pool.lent) * self.capacity.page_bytes
+        stats.host_bytes = host.pages * self.capacity.page_bytes if host else 0
+        stats.running = len(self._scheduler.running)
+        stats.waiting = len(self._scheduler.waiting)
+        return stats
+
+    @property
+    def reading(self) -> Reading:
+        """When lower tiers are read: if "measured" rates say it pays, "always" or "never"."""
+        return self._cache.index.reading
+
+    @reading.setter
+    def reading(self, reading: Reading) -> None:
+        self._cache.index.reading = reading
+
+    def submit(self, request: Request) -> None:
+        """Queues a request, or raises RequestError."""
+        check_request(request, self.capacity)
+        if self._closed:
+            raise RequestError("the engine has shut down")
+        if request.id in self._scheduler.sequences:
+            raise RequestError(f"request {request.id} is already running")
+        self._stats.requests += 1
+        self._scheduler.add(request, root_key(self._namespace, request.salt))
+
+    def cancel(self, request_id: int) -> None:
+        """Ends a request without further output. The prefill already done stays cached."""
+        if sequence := self._scheduler.sequences.get(request_id):
+            self._scheduler.cancel(sequence)
+
+    def pause(self, request_id: int) -> None:
+        """Pauses a running request as memory pressure would. Later steps resume it."""
+        sequence = self._scheduler.sequences.get(request_id)
+        if sequence and sequence.seat:
+            self._scheduler.pause(sequence)
+
+    def placement(self, request_id: int) -> Placement | None:
+        """Where a request's state is on the device; None unless it is running there."""
+        sequence = self._scheduler.sequences.get(request_id)
+        seat = sequence.seat if sequence else None
+        if seat is None or seat.load:
+            return None
+        return Placement(seat.slot, seat.position, tuple(seat.pages))
+
+    def step(self) -> list[Output]:
+        """Moves copies on, launches a step, then reads the one before. Waits only for that."""
+        if self._closed:
+            return []
+        self._cache.poll()
+        outputs = self._scheduler.step()
+        if not self.busy:
+            self._check_idle()
+        return outputs
+
+    def timeout(self) -> float | None:
+        """How long the caller may sleep before the next `step`; None if nothing is to be done."""
+        if self._closed:
+            return None
+        if self._scheduler.has_work:
+            return 0.0
+        if self.busy:
+            return _URGENT_POLL
+        if self._cache.copying or self._cache.loader.busy:
+            return _POLL
+        return self._cache.saver.due_in()
+
+    def run(self, requests: Iterable[Request]) -> dict[int, list[Output]]:
+        """Submits requests and steps until none is left. Gives the outputs by request id."""
+        outputs: dict[int, list[Output]] = {}
+        for request in requests:
+            self.submit(request)
+            outputs[request.id] = []
+        while self.busy:
+            for output in self.step():
+                outputs.setdefault(output.request, []).append(output)
+            if self.busy and (pause := self.timeout()):
+                self._clock.sleep(pause)
+        return outputs
+
+    def flush(self) -> None:
+        """Blocks until everything in memory that is worth keeping is on disk."""
+        self._flush(math.inf)
+
+    def drop(self, tier: Literal["device", "host"]) -> None:
+        """Blocks until a tier's contents are copied down, then evicts all that no request holds."""
+        cache, host = self._cache, self._cache.index.host
+        self._settle(math.inf)
+        if tier == "device":
+            for checkpoint in cache.memory.tree.checkpoints.values():
+                cache.saver.hurry(checkpoint, insist=True)
+            self._settle(math.inf)
+            for checkpoint in list(cache.memory.tree.checkpoints.values()):
+                cache.memory.evict(checkpoint)
+        elif host:
+            for copy in host.checkpoints.values():
+                cache.saver.write_first(copy, insist=True)
+            self._settle(math.inf)
+            for copy in list(host.checkpoints.values()):
+                host.remove(copy)
+                self._stats.host_evictions += 1
+
+    def close(self) -> None:
+        """Cancels what is running, and saves, most valuable first, within `shutdown_seconds`."""
+        if self._closed:
+            return
+        self._closed = True
+        deadline = self._clock.monotonic() + self._shutdown_seconds
+        for request_id in list(self._scheduler.sequences):
+            self.cancel(request_id)
+        try:
+            self._flush(deadline)
+        finally:
+            if self._cache.disk:
+                self._cache.disk.close()
+
+    def audit(self) -> None:
+        """Raises AssertionError unless each page in use has exactly one owner. For tests."""
+        memory, host = self._cache.memory, self._cache.index.host
+        owned = [block.page for block in memory.tree.blocks.values()]
+        owned += [page for c in memory.tree.checkpoints.values() for page in c.snapshot]
+        for sequence in self._scheduler.running:
+            seat = sequence.seat
+            assert seat is not None
+            owned += [*seat.pages[seat.sealed :], *seat.spare, *seat.snapshot]
+        assert sorted(owned) == sorted(memory.pool.lent), "a page has no owner, or two"
+        assert host is None or host.pages <= self._cache.host_pages, "the host tier is too large"
+        assert host is None or self._cache.saver.busy or not host.held, "a host page is pinned"
+
+    def _flush(self, deadline: float) -> None:
+        if self._cache.disk:
+            self._cache.disk.maintain()  # So that what is damaged or gone is written again.
+            self._settle(deadline, disk_only=True)
+            self._cache.write_all()
+            self._settle(deadline)
+
+    def _settle(self, deadline: float, disk_only: bool = False) -> None:
+        cache = self._cache
+        while self._clock.monotonic() < deadline:
+            cache.poll()
+            if not (cache.disk and cache.disk.busy if disk_only else cache.copying):
+                return
+            self._clock.sleep(_URGENT_POLL)
+
+    def _check_idle(self) -> None:
+        memory, disk = self._cache.memory, self._cache.disk
+        leaked = {
+            "pages": len(memory.pool.lent) - memory.tree.pages,
+            "held blocks": memory.tree.held,
+            "slots": self.capacity.slots - self._scheduler.free_slots,
+            "pinned files": disk.pins if disk else 0,
+        }
+        if any(leaked.values()):
+            raise AssertionError(f"the idle engine cannot account for {leaked}")

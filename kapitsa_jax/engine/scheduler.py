@@ -1,0 +1,335 @@
+"""Decides what the device does next: who runs, who waits, and what each step holds."""
+
+import bisect
+import collections
+import dataclasses
+import itertools
+import operator
+from typing import Literal
+
+from kapitsa_jax.cache.index import Plan
+from kapitsa_jax.cache.keys import BLOCK_TOKENS, Key, blocks_for, common_depth, hash_prefix
+from kapitsa_jax.engine.device import Device, Result, Row, Step
+from kapitsa_jax.engine.prefill import Piece, Prefiller
+from kapitsa_jax.engine.requests import Output, Request
+from kapitsa_jax.engine.seating import Seating
+from kapitsa_jax.engine.sequence import Seat, Sequence
+from kapitsa_jax.engine.stats import Stats
+from kapitsa_jax.engine.tiers.cache import Cache
+from kapitsa_jax.store.files import Clock
+
+# While others decode, a prefill step lasts this long, or a few of their steps if that is more.
+_STALL_SECONDS = 0.07
+_STALL_STEPS = 4
+_LOOK_PATIENCE = 1.0  # Most seconds that a request waits to learn what other processes wrote.
+
+_RANK = operator.attrgetter("rank")
+
+
+@dataclasses.dataclass(eq=False)
+class _Flight:
+    """A step that has been launched and not read."""
+
+    step: Step
+    sequences: list[Sequence]
+    pieces: list[Piece]  # Empty for a decode step.
+    launched: float
+    ended: float | None = None
+
+
+class Scheduler:
+    def __init__(self, device: Device, cache: Cache, clock: Clock, stats: Stats) -> None:
+        self.sequences: dict[int, Sequence] = {}
+        self.waiting: list[Sequence] = []  # Both by rank.
+        self.running: list[Sequence] = []
+        self._device = device
+        self._capacity = device.capacity
+        self._cache = cache
+        self._clock = clock
+        self._stats = stats
+        self._seating = Seating(device, cache, clock, stats)
+        self._prefiller = Prefiller(device.capacity, cache.memory, cache.rates, stats)
+        self._flights: collections.deque[_Flight] = collections.deque()
+        self._arrivals = itertools.count()
+        self._reconsider = False  # Something has changed that may let a waiting sequence in.
+        self._on_hold = False  # A waiting sequence depends on a copy, a file or the time.
+        self._decode_next = False
+        self._oldest_next = False
+        self._last_end = 0.0
+
+    @property
+    def has_work(self) -> bool:
+        """Whether `step` has more to do than to poll copies."""
+        if self._flights or (self._reconsider and self.waiting):
+            return True
+        return any(sequence.seat and not sequence.seat.load for sequence in self.running)
+
+    @property
+    def free_slots(self) -> int:
+        return self._seating.slots.free
+
+    def add(self, request: Request, root: Key) -> None:
+        length, prefix = len(request.prompt), hash_prefix(root, request.prompt)
+        sequence = self.sequences[request.id] = Sequence(
+            request=request,
+            rank=(request.background, next(self._arrivals)),
+            prefix=prefix,
+            length=length,
+            max_tokens=min(request.max_tokens, self._capacity.max_context - length),
+            unscored=length if request.score_from is None else request.score_from,
+            disk_limit=len(prefix.keys),
+            submitted=self._clock.monotonic(),
+        )
+        self._enqueue(sequence)
+        if self._cache.disk and self._may_gain(sequence):
+            self._cache.disk.look()
+
+    def cancel(self, sequence: Sequence) -> None:
+        self._keep_progress(sequence)
+        self._finish(sequence)
+
+    def pause(self, sequence: Sequence) -> None:
+        """Takes a running sequence's slot and pages. It will replay what it has generated."""
+        self._stats.pauses += 1
+        self._requeue(sequence)
+
+    def step(self) -> list[Output]:
+        if self._flights and self._flights[0].ended is None and self._flights[0].step.ready():
+            self._flights[0].ended = self._clock.monotonic()
+        self._land_loads()
+        if self.waiting and (self._reconsider or self._on_hold):
+            self._admit()
+        launched = self._launch()
+        outputs: list[Output] = []
+        while len(self._flights) > launched:
+            self._read(self._flights.popleft(), outputs)
+        return outputs
+
+    # Who runs.
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        bisect.insort(self.waiting, sequence, key=_RANK)
+        self._reconsider = True
+
+    def _requeue(self, sequence: Sequence) -> None:
+        self._seating.unseat(sequence)
+        self.running.remove(sequence)
+        self._enqueue(sequence)
+
+    def _finish(self, sequence: Sequence) -> None:
+        if sequence.seat:
+            self._seating.unseat(sequence)
+            self.running.remove(sequence)
+        else:
+            self.waiting.remove(sequence)
+        sequence.finished = True
+        del self.sequences[sequence.request.id]
+        self._reconsider = True
+
+    def _land_loads(self) -> None:
+        for sequence in [s for s in self.running if s.seat and s.seat.load and s.seat.load.done]:
+            assert sequence.seat is not None
+            self._reconsider = True
+            if not self._seating.land(sequence, sequence.seat):
+                self._requeue(sequence)
+
+    def _admit(self) -> None:
+        real_work = not all(s.request.background for s in self.waiting[:1] + self.running[:1])
+        while real_work and self.running and self.running[-1].request.background:
+            self._keep_progress(self.running[-1])
+            self._requeue(self.running[-1])
+        self._reconsider = self._on_hold = False
+        for sequence in list(self.waiting):
+            if not self.free_slots or (real_work and sequence.request.background):
+                break
+            if sequence.in_flight or _is_following(sequence):
+                continue
+            if self._awaits_other_processes(sequence):
+                self._on_hold = True
+                break
+            plan = self._seating.plan(sequence)
+            if self._follow(sequence, plan):
+                continue
+            if self._cache.is_being_written(sequence.prefix.keys, sequence.limit, plan):
+                self._on_hold = True
+                continue
+            if not self._seating.seat(sequence, plan):
+                self._on_hold |= sequence.blocked_since is not None
+                break  # Smaller requests behind it must not starve it.
+            self.waiting.remove(sequence)
+            bisect.insort(self.running, sequence, key=_RANK)
+
+    def _may_gain(self, sequence: Sequence) -> bool:
+        return (
+            self._cache.index.resident(sequence.prefix.keys, sequence.limit).depth < sequence.limit
+        )
+
+    def _awaits_other_processes(self, sequence: Sequence) -> bool:
+        if self._cache.disk is None or self._cache.disk.current:
+            return False
+        base = self._cache.index.resident(sequence.prefix.keys, sequence.limit).depth
+        at_stake = self._cache.rates.prefill_seconds(base, sequence.limit)
+        if at_stake is None or self._cache.index.reading == "always":
+            at_stake = _LOOK_PATIENCE * (base < sequence.limit)
+        return self._clock.monotonic() - sequence.submitted < min(at_stake, _LOOK_PATIENCE)
+
+    def _follow(self, sequence: Sequence, plan: Plan) -> bool:
+        """Has a sequence wait for a running one that is about to reach their common prefix."""
+        best: tuple[Seat, int] | None = None
+        for maker in self.running:
+            seat = maker.seat
+            if seat is None or seat.position >= maker.length:
+                continue
+            depth = min(common_depth(sequence.prefix, maker.prefix), sequence.limit)
+            # Behind a load it waits rather than read the same pages again.
+            known = best[1] if best else plan.base if seat.load else plan.depth
+            if depth > known and depth * BLOCK_TOKENS > seat.position:
+                best = (seat, depth)
+        if best and best[1] > best[0].plan.depth:
+            best[0].checkpoints[best[1]] = True
+        sequence.follows = best
+        return best is not None
+
+    def _keep_progress(self, sequence: Sequence) -> None:
+        """Before a prompt is left half done, computes one more block for a checkpoint's sake."""
+        seat = sequence.seat
+        if seat is None or seat.load or not self._capacity.snapshot_pages:
+            return
+        depth = seat.position // BLOCK_TOKENS
+        if seat.kept < depth and (depth + 1) * BLOCK_TOKENS < sequence.length:
+            seat.checkpoints.setdefault(depth + 1, False)
+            self._prefill([self._prefiller.cut(sequence, seat, blocks=1, checkpoints=1)])
+
+    # What a step holds.
+
+    def _launch(self) -> bool:
+        if self._flights and self.running and self.running[0].request.background:
+            return False  # Real work is never more than one step away.
+        prompts, replies = [], []
+        for sequence in self.running:
+            seat = sequence.seat
+            if seat is None or seat.load:
+                continue
+            if seat.position < sequence.length:
+                prompts.append(sequence)
+            elif sequence.picked < sequence.max_tokens:
+                replies.append(sequence)
+        if replies and (self._decode_next or not prompts):
+            self._decode_next = False
+            return self._decode(replies)
+        if prompts:
+            self._decode_next = True
+            hurried = bool(replies) or prompts[0].request.background
+            self._prefill(self._pack(prompts, hurried))
+        return bool(prompts)
+
+    def _pack(self, prompts: list[Sequence], hurried: bool) -> list[Piece]:
+        """Short prompts go first, but the oldest never misses two steps running."""
+        oldest = prompts[0]
+        prompts.sort(key=lambda s: (not (self._oldest_next and s is oldest), _left(s)))
+        stall = max(_STALL_SECONDS, self._cache.rates.decode.seconds(_STALL_STEPS))
+        pieces = self._prefiller.pack(prompts, stall if hurried else None)
+        self._oldest_next = all(piece.sequence is not oldest for piece in pieces)
+        return pieces
+
+    def _prefill(self, pieces: list[Piece]) -> None:
+        launched = self._clock.monotonic()
+        step = self._device.prefill([piece.span for piece in pieces])
+        for piece in pieces:
+            self._prefiller.commit(piece)
+            piece.sequence.in_flight += 1
+        self._flights.append(_Flight(step, [piece.sequence for piece in pieces], pieces, launched))
+        self._stats.prefill_steps += 1
+        self._reconsider = True
+
+    def _decode(self, replies: list[Sequence]) -> bool:
+        for sequence in replies:
+            seat = sequence.seat
+            if seat and seat.position == len(seat.pages) * BLOCK_TOKENS:
+                self._grow(sequence, seat)
+        sequences = [sequence for sequence in replies if sequence.seat]
+        if not sequences:
+            return False
+        rows = [self._row(sequence) for sequence in sequences]
+        launched = self._clock.monotonic()
+        self._flights.append(_Flight(self._device.decode(rows), sequences, [], launched))
+        self._stats.decode_steps += 1
+        return True
+
+    def _grow(self, sequence: Sequence, seat: Seat) -> None:
+        """Finds a sequence its next page, pausing the youngest until there is one."""
+        while sequence.seat and not seat.spare:
+            seat.spare = self._cache.memory.take(1) or []
+            if not seat.spare:
+                self.pause(self.running[-1])
+        if sequence.seat:
+            seat.pages.append(seat.spare.pop())
+
+    def _row(self, sequence: Sequence) -> Row:
+        seat = sequence.seat
+        assert seat is not None
+        position = seat.position
+        seat.position += 1
+        sequence.in_flight += 1
+        if position >= seat.replay_until:
+            sequence.picked += 1
+            return Row(seat.slot, position, seat.pages)
+        sample = seat.position == seat.replay_until
+        sequence.picked += sample
+        self._stats.tokens_replayed += not sample
+        token = sequence.generated[position - sequence.length]
+        return Row(seat.slot, position, seat.pages, token, sample)
+
+    # What comes back.
+
+    def _read(self, flight: _Flight, outputs: list[Output]) -> None:
+        results = flight.step.results()
+        self._time(flight)
+        for index, (sequence, result) in enumerate(zip(flight.sequences, results, strict=True)):
+            sequence.in_flight -= 1
+            if sequence.finished:
+                continue  # It was cancelled, or had stopped before this step was read.
+            self._reconsider |= sequence.seat is None
+            sequence.scores += result.scores
+            prompt_done = bool(flight.pieces) and flight.pieces[index].end == sequence.length
+            if result.token or (prompt_done and sequence.max_tokens == 0):
+                outputs.append(self._report(sequence, result))
+
+    def _report(self, sequence: Sequence, result: Result) -> Output:
+        request, token, first = sequence.request, result.token, not sequence.generated
+        finish: Literal["stop", "length"] | None = None
+        if token:
+            sequence.generated.append(token.id)
+            self._stats.tokens_generated += 1
+        if token and token.id in request.stop_tokens:
+            finish = "stop"
+        elif len(sequence.generated) == sequence.max_tokens:
+            finish = "length"
+        if finish:
+            self._finish(sequence)
+        if first:
+            return Output(request.id, token, finish, sequence.reuse, tuple(sequence.scores))
+        return Output(request.id, token, finish)
+
+    def _time(self, flight: _Flight) -> None:
+        start = max(flight.launched, self._last_end)
+        self._last_end = end = self._clock.monotonic() if flight.ended is None else flight.ended
+        if not flight.pieces:
+            self._cache.rates.decode.add(1, start, end)
+            return
+        spans = [piece.span for piece in flight.pieces]
+        tokens = sum(blocks_for(len(span.tokens)) for span in spans) * BLOCK_TOKENS
+        longest = max(spans, key=lambda span: len(span.tokens))
+        self._cache.rates.add_prefill(tokens, longest.start, start, end)
+
+
+def _left(sequence: Sequence) -> int:
+    assert sequence.seat is not None
+    return sequence.length - sequence.seat.position
+
+
+def _is_following(sequence: Sequence) -> bool:
+    if sequence.follows is None:
+        return False
+    seat, depth = sequence.follows
+    return 0 <= seat.position < depth * BLOCK_TOKENS

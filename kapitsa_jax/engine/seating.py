@@ -1,0 +1,167 @@
+"""Gives a sequence a slot, pages and its cached state, and takes them back."""
+
+import dataclasses
+
+import numpy as np
+
+from kapitsa_jax.cache import placement
+from kapitsa_jax.cache.index import Plan
+from kapitsa_jax.cache.keys import BLOCK_TOKENS, blocks_for
+from kapitsa_jax.cache.nodes import Block
+from kapitsa_jax.cache.pool import Pool
+from kapitsa_jax.engine.device import Device
+from kapitsa_jax.engine.requests import Reuse
+from kapitsa_jax.engine.sequence import Seat, Sequence
+from kapitsa_jax.engine.stats import Stats
+from kapitsa_jax.engine.tiers.cache import Cache
+from kapitsa_jax.store.files import Clock
+
+_SAVE_PATIENCE = 1.0  # Seconds that a request waits for what it evicts to be copied down.
+
+
+class Seating:
+    def __init__(self, device: Device, cache: Cache, clock: Clock, stats: Stats) -> None:
+        self.slots = Pool(device.capacity.slots)
+        self._device = device
+        self._snapshot_pages = device.capacity.snapshot_pages
+        self._cache = cache
+        self._memory = cache.memory
+        self._clock = clock
+        self._stats = stats
+
+    def plan(self, sequence: Sequence) -> Plan:
+        index, keys = self._cache.index, sequence.prefix.keys
+        if _pages_to_resume(sequence) + self._snapshot_pages > self._memory.pool.size:
+            return index.resident(keys, sequence.limit)  # A snapshot would have nowhere to land.
+        return index.plan(keys, sequence.limit, sequence.disk_limit)
+
+    def seat(self, sequence: Sequence, plan: Plan) -> bool:
+        """Seats a sequence in a free slot, unless it has to wait for pages."""
+        memory, keys = self._memory, sequence.prefix.keys
+        held = memory.tree.find(keys, plan.on_device)
+        memory.tree.hold(held)
+        landing = self._snapshot_pages if plan.source != "device" else 0
+        needed = _pages_to_resume(sequence) - plan.on_device + landing
+        checkpoints = self._place_checkpoints(sequence, plan)
+        if not self._has_room(sequence, held, needed, len(checkpoints) * self._snapshot_pages):
+            memory.release(held, sequence.turns)
+            return False
+        if sequence.reuse is None:
+            sequence.turns = self._cache.turns(keys, plan.depth)
+        self._cache.touch(keys, plan.depth, _hinted(sequence))
+        pages = [block.page for block in held.path()] if held else []
+        [slot] = self.slots.take(1)
+        position = plan.base * BLOCK_TOKENS
+        seat = sequence.seat = Seat(slot, plan, position, pages, [], held, checkpoints, plan.depth)
+        if plan.source == "device":
+            self._start(sequence, seat)  # First, since taking pages may evict the snapshot.
+        own = memory.take(needed)
+        assert own is not None
+        seat.snapshot, seat.spare = own[:landing], own[landing:][::-1]
+        if plan.source != "device":
+            extend(seat, plan.depth)
+            seat.load = self._cache.load(keys, plan, pages[plan.on_device :] + seat.snapshot)
+        return True
+
+    def land(self, sequence: Sequence, seat: Seat) -> bool:
+        """Ends a load. If it failed, keeps what was sound and returns False."""
+        assert seat.load is not None
+        plan, load = seat.plan, seat.load
+        sound = min(plan.on_device + load.placed, plan.depth)
+        seat.load = None
+        seat.held = self._memory.seal(seat.held, sequence.prefix, seat.pages, sound)
+        if load.failed:
+            sequence.disk_limit = min(sound, plan.depth - 1)
+            if not self._snapshot_pages:
+                sequence.salvaged = sequence.salvaged or plan
+            return False
+        assert seat.held is not None
+        snapshot, seat.snapshot = seat.snapshot, []
+        self._memory.keep(seat.held, snapshot, plan.depth in _hinted(sequence), sequence.turns)
+        self._start(sequence, seat)
+        return True
+
+    def unseat(self, sequence: Sequence) -> None:
+        seat, sequence.seat = sequence.seat, None
+        assert seat is not None
+        if seat.load:
+            self._cache.loader.abandon(seat.load)
+        self._memory.pool.give([*seat.pages[seat.sealed :], *seat.spare, *seat.snapshot])
+        # A long reply must not make its own prompt look old.
+        newest = next(self._memory.tree.along(sequence.prefix.keys, seat.sealed), None)
+        if newest:
+            self._memory.tree.touch(newest, self._clock.time())
+        self._memory.release(seat.held, sequence.turns)
+        self.slots.give([seat.slot])
+        seat.position = -1  # Tells its followers.
+
+    def _has_room(
+        self, sequence: Sequence, held: Block[int] | None, needed: int, optional: int
+    ) -> bool:
+        # With a page in hand for each running sequence, the newcomer is not paused at once.
+        if needed + len(self.slots.lent) > self._memory.available:
+            return False
+        now = self._clock.monotonic()
+        if not self._memory.make_room(needed + optional, keep=held):
+            if sequence.blocked_since is None:
+                sequence.blocked_since = now
+            if now - sequence.blocked_since < _SAVE_PATIENCE:
+                return False
+        sequence.blocked_since = None
+        return True
+
+    def _place_checkpoints(self, sequence: Sequence, plan: Plan) -> dict[int, bool]:
+        if not self._snapshot_pages:
+            return placement.place(plan.depth, len(sequence.prefix.keys), ())
+        end = placement.last_resumable(sequence.length)
+        parting = self._cache.index.match(sequence.prefix.keys, sequence.limit)
+        return placement.place(plan.depth, end, {*_hinted(sequence), parting})
+
+    def _start(self, sequence: Sequence, seat: Seat) -> None:
+        """Puts the state of the seat's last held block into its slot."""
+        request = sequence.request
+        generated = np.array(sequence.generated, np.int32)
+        self._device.assign(seat.slot, request.sampling, request.prompt, generated)
+        if seat.held and self._snapshot_pages:
+            assert seat.held.checkpoint is not None
+            self._device.restore(seat.slot, seat.held.checkpoint.snapshot)
+        seat.position = seat.plan.depth * BLOCK_TOKENS
+        seat.replay_until = sequence.length + len(generated)
+        if sequence.reuse is None:
+            sequence.reuse = reuse = _reuse(seat.plan, sequence.salvaged)
+            self._stats.reused_device += reuse.device
+            self._stats.reused_host += reuse.host
+            self._stats.reused_disk += reuse.disk
+
+
+def extend(seat: Seat, blocks: int) -> None:
+    """Grows a seat's page list out of its spare pages."""
+    while len(seat.pages) < blocks:
+        seat.pages.append(seat.spare.pop())
+
+
+def _pages_to_resume(sequence: Sequence) -> int:
+    return blocks_for(sequence.length + len(sequence.generated))
+
+
+def _hinted(sequence: Sequence) -> set[int]:
+    request = sequence.request
+    positions = list(request.hints)
+    if request.score_from is not None:
+        positions.append(request.score_from - 1)  # Where another continuation would resume.
+    depths = placement.hinted_depths(sequence.length, positions)
+    if request.stable_length is not None:
+        # Usually it shares its block with the prompt's end, and is then no more than that.
+        stable = placement.hinted_depths(sequence.length, [request.stable_length])
+        depths |= stable - {placement.last_resumable(sequence.length)}
+    return depths
+
+
+def _reuse(plan: Plan, salvaged: Plan | None) -> Reuse:
+    """Blocks that were on the device but wanted a snapshot count for the snapshot's tier."""
+    if salvaged and salvaged.base < plan.depth:
+        on_host = min(salvaged.on_host, plan.depth)
+        plan = dataclasses.replace(salvaged, depth=plan.depth, on_host=on_host)
+    read = plan.depth - plan.base
+    host = read if plan.source == "host" else max(plan.on_host - plan.on_device, 0)
+    return Reuse(plan.base * BLOCK_TOKENS, host * BLOCK_TOKENS, (read - host) * BLOCK_TOKENS)

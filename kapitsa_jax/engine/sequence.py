@@ -1,0 +1,67 @@
+"""A request on its way through the engine."""
+
+import dataclasses
+
+from kapitsa_jax.cache.index import Plan
+from kapitsa_jax.cache.keys import BLOCK_TOKENS, Prefix
+from kapitsa_jax.cache.nodes import Block
+from kapitsa_jax.engine.requests import Request, Reuse, Token
+from kapitsa_jax.engine.tiers.loader import Load
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Seat:
+    """What a sequence has while it runs. A pause gives it all up."""
+
+    slot: int
+    plan: Plan
+    position: int  # Tokens that the steps launched so far put into the slot.
+    pages: list[int]  # From position 0. Once decoding starts it only grows.
+    spare: list[int]  # Its own, for the positions to come; the next is last.
+    held: Block[int] | None  # The last of its pages that the tree owns.
+    checkpoints: dict[int, bool]  # Depths still to checkpoint, each with whether it is an anchor.
+    kept: int  # The deepest depth that it could resume at.
+    load: Load | None = None
+    snapshot: list[int] = dataclasses.field(default_factory=list)  # What the load fills last.
+    replay_until: int = 0  # Tokens before this position were picked before a pause.
+
+    @property
+    def sealed(self) -> int:
+        return self.held.depth if self.held else 0
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Sequence:
+    request: Request
+    rank: tuple[bool, int]  # Lower is served first and paused last.
+    prefix: Prefix
+    length: int  # Of the prompt.
+    max_tokens: int
+    unscored: int  # The first prompt position whose score no step has been asked for.
+    disk_limit: int  # Files beyond this depth have let it down.
+    submitted: float
+    seat: Seat | None = None
+    generated: list[int] = dataclasses.field(default_factory=list)
+    picked: int = 0  # Tokens that launched steps pick, read or not.
+    in_flight: int = 0  # Steps with a result for it that are yet to be read.
+    scores: list[Token] = dataclasses.field(default_factory=list)
+    reuse: Reuse | None = None
+    salvaged: Plan | None = None  # The part of a failed load that was sound.
+    turns: int = 0
+    follows: "tuple[Seat, int] | None" = None  # Another's seat that is computing this depth.
+    blocked_since: float | None = None  # When it began to wait for victims to be copied down.
+    finished: bool = False
+
+    @property
+    def limit(self) -> int:
+        """The deepest depth it may resume at. The cache holds no logits."""
+        return (min(self.unscored, self.length) - 1) // BLOCK_TOKENS
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Where a running request's state is, once the steps launched so far have run."""
+
+    slot: int
+    position: int
+    pages: tuple[int, ...]

@@ -1,0 +1,32 @@
+"""What an engine has done so far."""
+
+import dataclasses
+
+
+@dataclasses.dataclass
+class Stats:
+    requests: int = 0
+    prefill_steps: int = 0
+    decode_steps: int = 0
+    tokens_computed: int = 0  # Prompt tokens, again if a pause made them be computed again.
+    tokens_generated: int = 0
+    tokens_replayed: int = 0  # Generated tokens fed again after a pause.
+    reused_device: int = 0  # Prompt tokens, as each request's `Reuse` reports them.
+    reused_host: int = 0
+    reused_disk: int = 0
+    checkpoints: int = 0  # Snapshots that prefill wrote.
+    pauses: int = 0
+    device_evictions: int = 0  # Checkpoints.
+    host_evictions: int = 0
+    disk_evictions: int = 0
+    unsaved_evictions: int = 0  # Left the device before a lower tier could take them.
+    skipped_writes: int = 0
+    damaged_files: int = 0
+    bytes_read: int = 0  # From disk.
+    bytes_written: int = 0
+    # The rest say how things stand now.
+    device_bytes: int = 0
+    host_bytes: int = 0
+    disk_bytes: int = 0  # Over all namespaces.
+    running: int = 0
+    waiting: int = 0

@@ -1,0 +1,190 @@
+"""What the cache folder holds, over all namespaces, as a prefix tree."""
+
+import dataclasses
+
+from kapitsa_jax.cache.eviction import Policy
+from kapitsa_jax.cache.keys import Key, Prefix, snapshot_key
+from kapitsa_jax.cache.nodes import Block, Checkpoint, Usage
+from kapitsa_jax.cache.tree import Tree, needing
+from kapitsa_jax.store import format
+from kapitsa_jax.store.folder import Folder
+from kapitsa_jax.store.format import Damaged, Entry, Kind
+from kapitsa_jax.store.shelf import Shelf
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Home:
+    """The disk's handle on a page: where its file is, and how large a page is there."""
+
+    shelf: Shelf
+    page_bytes: int
+
+
+type Stored = Checkpoint[Home]
+
+
+def entry_key(checkpoint: Stored) -> Key:
+    return snapshot_key(checkpoint.key) if checkpoint.snapshot else checkpoint.key
+
+
+class Catalog:
+    """Belongs to one thread. `delete`, `drop` and `sweep` need the folder's lock."""
+
+    def __init__(self, folder: Folder, policy: Policy) -> None:
+        self.folder = folder
+        self.tree: Tree[Home] = Tree(policy, self._pruned)
+        self.bytes = 0
+        self.damaged = 0  # Files found so, ever.
+        self.untidy = True  # There may be files that no entry needs.
+        self._entries: dict[tuple[Shelf, Key], Stored] = {}
+        self._refused: set[tuple[Shelf, Key]] = set()
+        self._orphans: list[Block[Home]] = []
+
+    def refresh(self) -> None:
+        """Takes in what other processes added and removed."""
+        found = [(s, key) for s in self.folder.shelves() for key in sorted(s.keys(Kind.ENTRY))]
+        there = set(found)
+        self._refused &= there
+        # Additions come first, so that blocks which change hands stay in the tree meanwhile.
+        gone = [name for name in self._entries if name not in there]
+        for name in found:
+            if name not in self._entries and name not in self._refused:
+                self._read(*name)
+        for name in gone:
+            if name in self._entries:
+                self._forget(self._entries[name])
+        self._orphans.clear()
+
+    def add(self, shelf: Shelf, entry: Entry, used: float) -> Stored:
+        """Records an entry whose files are all there."""
+        home = Home(shelf, entry.page_bytes)
+        block = self._add_blocks(home, entry)
+        partial = entry.snapshot_pages > 0 and not entry.has_snapshot
+        usage = Usage(used=used, turns=entry.turns, anchor=entry.anchor, partial=partial)
+        snapshot = (home,) * (entry.snapshot_pages * entry.has_snapshot)
+        if replaced := block.checkpoint:  # It kept only blocks; now there is a snapshot too.
+            self.tree.hold(block)
+            self._forget(replaced)
+            self.untidy = True
+        checkpoint = self.tree.add_checkpoint(block, snapshot, usage)
+        if replaced:
+            self.tree.release(block)
+        self._entries[shelf, entry.key] = checkpoint
+        self._refused.discard((shelf, entry.key))
+        self.bytes += _own_bytes(checkpoint)
+        return checkpoint
+
+    def delete(self, checkpoint: Stored) -> None:
+        """Removes an entry, then the files that only it needed."""
+        shelf, key = checkpoint.block.page.shelf, entry_key(checkpoint)
+        shelf.remove(Kind.ENTRY, key)
+        self._forget(checkpoint)
+        orphans, self._orphans = self._orphans, []
+        if checkpoint.snapshot:
+            shelf.remove(Kind.SNAPSHOT, key)
+        for block in orphans:
+            block.page.shelf.remove(Kind.BLOCK, block.key)
+
+    def drop(self, kind: Kind, block_key: Key) -> None:
+        """Removes a damaged block, or the snapshot after it, with the entries that need it."""
+        block = self.tree.blocks.get(block_key)
+        if block is None:
+            return
+        if kind == Kind.BLOCK:
+            doomed = needing(block)
+        else:
+            doomed = [block.checkpoint] if block.checkpoint else []
+        self.damaged += bool(doomed)
+        for checkpoint in reversed(doomed):
+            self.delete(checkpoint)
+
+    def sweep(self) -> None:
+        """Recovers from a crash: afterwards the files are exactly those that entries need."""
+        for shelf in self.folder.shelves():
+            self._sweep(shelf)
+        self._refused.clear()
+        self.untidy = False
+
+    def _sweep(self, shelf: Shelf) -> None:
+        found = {kind: set(shelf.sweep(kind)) for kind in Kind}
+        blocks = [key for key, block in self.tree.blocks.items() if block.page.shelf is shelf]
+        for key in blocks:
+            if key not in found[Kind.BLOCK]:
+                self.drop(Kind.BLOCK, key)
+        for (owner, key), checkpoint in list(self._entries.items()):
+            if owner is shelf and checkpoint.snapshot and key not in found[Kind.SNAPSHOT]:
+                self.drop(Kind.SNAPSHOT, checkpoint.key)
+        for kind, keys in found.items():
+            for key in sorted(key for key in keys if not self._needs(shelf, kind, key)):
+                shelf.remove(kind, key)
+        if not any(found.values()):
+            shelf.remove_if_empty()
+
+    def _needs(self, shelf: Shelf, kind: Kind, key: Key) -> bool:
+        if kind == Kind.BLOCK:
+            return key in self.tree.blocks and self.tree.blocks[key].page.shelf is shelf
+        checkpoint = self._entries.get((shelf, key))
+        return checkpoint is not None and (kind == Kind.ENTRY or bool(checkpoint.snapshot))
+
+    def _read(self, shelf: Shelf, key: Key) -> None:
+        try:
+            entry, used = shelf.read_entry(key)
+            if self._fits(shelf, entry):
+                self.add(shelf, entry, used)
+                return
+        except FileNotFoundError:
+            return  # Another process has just evicted it.
+        except (Damaged, OSError):
+            self.damaged += 1
+        self._refused.add((shelf, key))
+        self.untidy = True
+
+    def _fits(self, shelf: Shelf, entry: Entry) -> bool:
+        """Whether an entry adds anything. Raises Damaged if it contradicts itself or the tree."""
+        last = entry.block(entry.depth - 1)
+        if entry.key != (snapshot_key(last) if entry.has_snapshot else last):
+            raise Damaged("its name does not follow from its blocks")
+        known = self._last_known(entry)
+        new = {entry.block(i) for i in range(known.depth if known else 0, entry.depth)}
+        if known and (known.page != Home(shelf, entry.page_bytes) or not _is_at(known, entry)):
+            raise Damaged("its blocks belong elsewhere")
+        if len(new) != entry.depth - (known.depth if known else 0):
+            raise Damaged("its blocks repeat")
+        taken = known.checkpoint if known and not new else None
+        return taken is None or (entry.has_snapshot and not taken.snapshot)
+
+    def _last_known(self, entry: Entry) -> Block[Home] | None:
+        for index in reversed(range(entry.depth)):
+            if block := self.tree.blocks.get(entry.block(index)):
+                return block
+        return None
+
+    def _add_blocks(self, home: Home, entry: Entry) -> Block[Home]:
+        block = self._last_known(entry)
+        start = block.depth if block else 0
+        keys = [b""] * start + [entry.block(index) for index in range(start, entry.depth)]
+        prefix = Prefix(entry.root, keys, b"")  # Tokens are needed only to write an entry.
+        for _ in range(start, entry.depth):
+            block = self.tree.add_block(block, prefix, home)
+        self.bytes += (entry.depth - start) * format.pages_file_bytes(1, home.page_bytes)
+        assert block is not None
+        return block
+
+    def _forget(self, checkpoint: Stored) -> None:
+        del self._entries[checkpoint.block.page.shelf, entry_key(checkpoint)]
+        self.bytes -= _own_bytes(checkpoint)
+        self.tree.remove(checkpoint)
+
+    def _pruned(self, block: Block[Home]) -> None:
+        self.bytes -= format.pages_file_bytes(1, block.page.page_bytes)
+        self._orphans.append(block)
+
+
+def _is_at(block: Block[Home], entry: Entry) -> bool:
+    return block.depth <= entry.depth and entry.block(block.depth - 1) == block.key
+
+
+def _own_bytes(checkpoint: Stored) -> int:
+    pages, page_bytes = len(checkpoint.snapshot), checkpoint.block.page.page_bytes
+    snapshot = format.pages_file_bytes(pages, page_bytes) if pages else 0
+    return format.entry_file_bytes(checkpoint.depth) + snapshot

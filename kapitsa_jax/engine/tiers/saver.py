@@ -1,0 +1,268 @@
+"""Copies down: from the device to host memory, and from either to disk.
+
+A copy pins nothing. It looks each page up as it gets to it, and gives up if one is gone, so it
+can never stand between a request and memory. Each is a generator that yields while it waits.
+"""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from kapitsa_jax.cache.index import Index
+from kapitsa_jax.cache.keys import BLOCK_BYTES, Key, Prefix, snapshot_key
+from kapitsa_jax.cache.nodes import Checkpoint, Usage
+from kapitsa_jax.cache.placement import STRIDE
+from kapitsa_jax.cache.tree import Tree
+from kapitsa_jax.engine.device import Device, HostPage
+from kapitsa_jax.engine.stats import Stats
+from kapitsa_jax.engine.tiers.disk import Disk
+from kapitsa_jax.engine.tiers.keeper import Write
+from kapitsa_jax.store.files import Clock
+from kapitsa_jax.store.format import Entry
+
+SETTLE_SECONDS = 5.0  # How long a checkpoint waits for the next turn to supersede it.
+_WRITE_BYTES = 128 << 20  # Of blocks in the one write that is queued at a time.
+_MAX_DOWNLOADS = 2
+
+type _Task[T] = Generator[None, None, T]
+
+
+class Saver:
+    def __init__(
+        self,
+        device: Device,
+        index: Index,
+        host_pages: int,
+        disk: Disk | None,
+        clock: Clock,
+        stats: Stats,
+    ) -> None:
+        self.writing: Write | None = None
+        self._device = device
+        self._capacity = device.capacity
+        self._index = index
+        self._host_pages = host_pages
+        self._disk = disk
+        self._clock = clock
+        self._stats = stats
+        # A key stays in its queue until its copy has ended, well or badly.
+        self._for_host: dict[Key, None] = {}
+        self._for_disk: collections.OrderedDict[Key, float] = collections.OrderedDict()  # Due.
+        self._insisted: set[Key] = set()  # To be copied even if superseded.
+        self._tasks: dict[str, _Task[None]] = {}
+        self._downloads: list[Future[list[HostPage]]] = []
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._tasks or self._for_host)
+
+    def due_in(self) -> float | None:
+        """Seconds until the next write is due."""
+        due = next(iter(self._for_disk.values()), None)
+        return None if due is None else max(due - self._clock.monotonic(), 0.0)
+
+    def note(self, checkpoint: Checkpoint[Any]) -> None:
+        """Has a checkpoint written once it has settled, if it is still worth that."""
+        if self._disk and not self._has(self._disk.tree, checkpoint):
+            self._for_disk.setdefault(checkpoint.key, self._clock.monotonic() + SETTLE_SECONDS)
+
+    def write_first(self, checkpoint: Checkpoint[Any], insist: bool = False) -> None:
+        if self._disk:
+            self._for_disk[checkpoint.key] = 0.0
+            self._for_disk.move_to_end(checkpoint.key, last=False)
+            if insist:
+                self._insisted.add(checkpoint.key)
+
+    def is_unsaved(self, checkpoint: Checkpoint[int]) -> bool:
+        """Whether a copy is yet to be made that evicting this from the device would prevent."""
+        host = self._index.host
+        if host and self._has(host, checkpoint):
+            return False
+        if host and not checkpoint.offered and self._wants(host, checkpoint):
+            return True
+        return self._awaits_disk(checkpoint)
+
+    def hurry(self, checkpoint: Checkpoint[int], insist: bool = False) -> None:
+        """Starts to copy a device checkpoint to the next tier that will take it."""
+        if insist:
+            self._insisted.add(checkpoint.key)
+            checkpoint.offered = False
+        if self._index.host and not checkpoint.offered:
+            self._for_host[checkpoint.key] = None
+        else:
+            self.write_first(checkpoint)
+
+    def poll(self) -> bool:
+        """Moves the copies on. Returns whether one ended."""
+        ended = False
+        while self._advance("host") | self._advance("disk"):
+            ended = True
+        return ended
+
+    def _advance(self, tier: str) -> bool:
+        if tier not in self._tasks:
+            if tier == "host" and self._for_host:
+                self._tasks[tier] = self._to_host(next(iter(self._for_host)))
+            elif tier == "disk" and self.due_in() == 0.0:
+                self._tasks[tier] = self._to_disk(next(iter(self._for_disk)))
+            else:
+                return False
+        try:
+            next(self._tasks[tier])
+        except StopIteration:
+            del self._tasks[tier]
+            return True
+        return False
+
+    def _has(self, tree: Tree[Any], checkpoint: Checkpoint[Any]) -> bool:
+        if not checkpoint.snapshot:
+            return checkpoint.key in tree.blocks
+        copy = tree.checkpoints.get(checkpoint.key)
+        return copy is not None and bool(copy.snapshot)
+
+    def _wants(self, tree: Tree[Any], checkpoint: Checkpoint[Any]) -> bool:
+        """Whether a tier gains from a copy. Of superseded checkpoints it takes one a stride."""
+        if self._has(tree, checkpoint):
+            return False
+        usage = checkpoint.usage
+        if not usage.superseded or usage.anchor or checkpoint.shared:
+            return True
+        if checkpoint.key in self._insisted:
+            return True
+        block, floor = checkpoint.block, checkpoint.depth - STRIDE
+        while block.parent and block.parent.depth > floor:
+            block = block.parent
+            copy = tree.blocks.get(block.key)
+            mark = copy.checkpoint if copy else None
+            if copy and (not checkpoint.snapshot or (mark and mark.snapshot)):
+                return False
+        return floor >= 0
+
+    def _awaits_disk(self, checkpoint: Checkpoint[Any]) -> bool:
+        if self._disk is None or checkpoint.key not in self._for_disk:
+            return False
+        return self._wants(self._disk.tree, checkpoint)
+
+    def _to_host(self, key: Key) -> _Task[None]:
+        host, checkpoint = self._index.host, self._index.device.checkpoints.get(key)
+        if host and checkpoint:
+            fits = checkpoint.depth + len(checkpoint.snapshot) <= self._host_pages
+            if fits and self._wants(host, checkpoint):
+                yield from self._copy_to_host(host, checkpoint)
+            checkpoint.offered = True
+            if key in self._insisted and not self._has(host, checkpoint):
+                self.write_first(checkpoint)
+        del self._for_host[key]
+        if self._for_disk.get(key) != 0.0:
+            self._insisted.discard(key)
+
+    def _copy_to_host(self, host: Tree[HostPage], checkpoint: Checkpoint[int]) -> _Task[None]:
+        prefix = checkpoint.block.prefix()
+        start = host.match(prefix.keys, checkpoint.depth)
+        base = block = host.find(prefix.keys, start)
+        host.hold(base)
+        yield from self._make_host_room(host, checkpoint.depth - start + len(checkpoint.snapshot))
+        pages = yield from self._fetch(prefix.keys[start:], checkpoint.key)
+        if pages is not None:
+            for page in pages[: checkpoint.depth - start]:
+                block = host.add_block(block, prefix, page)
+            assert block is not None
+            usage = dataclasses.replace(checkpoint.usage)
+            host.add_checkpoint(block, pages[checkpoint.depth - start :], usage)
+        host.release(base)
+
+    def _make_host_room(self, host: Tree[HostPage], pages: int) -> _Task[None]:
+        while host.pages + pages > self._host_pages:
+            victim = next(host.victims(self._clock.time()))
+            if victim.key not in self._index.device.checkpoints and self._awaits_disk(victim):
+                self.write_first(victim)
+                yield
+            else:
+                host.remove(victim)
+                self._stats.host_evictions += 1
+
+    def _to_disk(self, key: Key) -> _Task[None]:
+        assert self._disk is not None
+        trees: list[Tree[Any] | None] = [self._index.device, self._index.host]
+        checkpoint = next((t.checkpoints[key] for t in trees if t and key in t.checkpoints), None)
+        if checkpoint and self._wants(self._disk.tree, checkpoint):
+            yield from self._copy_to_disk(self._disk, checkpoint.block.prefix(), checkpoint.usage)
+        del self._for_disk[key]
+        self._insisted.discard(key)
+
+    def _copy_to_disk(self, disk: Disk, prefix: Prefix, usage: Usage) -> _Task[None]:
+        """Writes a long chain in pieces, each under an entry that the next replaces."""
+        depth = len(prefix.keys)
+        start = disk.tree.match(prefix.keys, depth)
+        while True:
+            end = min(start + max(_WRITE_BYTES // self._capacity.page_bytes, 1), depth)
+            keys = prefix.keys[start:end]
+            pages = yield from self._fetch(keys, prefix.keys[-1] if end == depth else None)
+            if pages is None:
+                return
+            blocks, snapshot = dict(zip(keys, pages, strict=False)), pages[len(keys) :]
+            entry = self._entry(prefix, end, bool(snapshot), usage)
+            tokens = prefix.tokens[: end * BLOCK_BYTES]
+            self.writing = Write(entry, tokens, blocks, snapshot, usage.used, depth)
+            written = yield from _wait(disk.write(self.writing))
+            self.writing = None
+            del pages, blocks, snapshot  # Before the next piece takes its memory.
+            if not written or end == depth:
+                return
+            start = end
+
+    def _entry(self, prefix: Prefix, depth: int, has_snapshot: bool, usage: Usage) -> Entry:
+        last = prefix.keys[depth - 1]
+        return Entry(
+            key=snapshot_key(last) if has_snapshot else last,
+            root=prefix.root,
+            blocks=b"".join(prefix.keys[:depth]),
+            page_bytes=self._capacity.page_bytes,
+            snapshot_pages=self._capacity.snapshot_pages,
+            has_snapshot=has_snapshot,
+            anchor=usage.anchor,
+            turns=usage.turns,
+        )
+
+    def _fetch(self, keys: Sequence[Key], snapshot: Key | None) -> _Task[list[HostPage] | None]:
+        """Blocks, then the snapshot at a key, in host memory. None if one has been evicted."""
+        wanted: list[tuple[Key, int | None]] = [(key, None) for key in keys]
+        if snapshot:
+            wanted += [(snapshot, page) for page in range(self._capacity.snapshot_pages)]
+        host = self._index.host
+        found = [_page(host, *item) if host else None for item in wanted]
+        missing = [item for item, page in zip(wanted, found, strict=True) if page is None]
+        futures = []
+        for batch in itertools.batched(missing, self._capacity.transfer_pages):
+            while not self._may_download():
+                yield
+            pages = [_page(self._index.device, *item) for item in batch]
+            if None in pages:
+                return None
+            futures.append(self._device.download([page for page in pages if page is not None]))
+            self._downloads.append(futures[-1])
+        downloaded: list[HostPage] = []
+        for future in futures:
+            downloaded += yield from _wait(future)
+        self._may_download()  # Lets go of the finished ones' pages.
+        rest: Iterator[HostPage] = iter(downloaded)
+        return [next(rest) if page is None else page for page in found]
+
+    def _may_download(self) -> bool:
+        self._downloads = [future for future in self._downloads if not future.done()]
+        return len(self._downloads) < _MAX_DOWNLOADS
+
+
+def _page[P](tree: Tree[P], key: Key, snapshot_page: int | None) -> P | None:
+    if snapshot_page is None:
+        return tree.blocks[key].page if key in tree.blocks else None
+    return tree.checkpoints[key].snapshot[snapshot_page] if key in tree.checkpoints else None
+
+
+def _wait[T](future: Future[T]) -> _Task[T]:
+    while not future.done():
+        yield
+    return future.result()

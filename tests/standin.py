@@ -1,0 +1,264 @@
+"""A `Device` with no model: state is a hash of the tokens. It refuses any breach of contract.
+
+A page holds the running hash at its last token, so a page or a snapshot from another prefix is
+noticed where it is used. Prefill and decode hash differently, as their arithmetics differ.
+"""
+
+import dataclasses
+import struct
+import weakref
+import zlib
+from concurrent.futures import Future
+
+import numpy as np
+
+from kapitsa_jax.engine.device import Capacity, Result
+from kapitsa_jax.engine.requests import Request, Sampling, Token
+from kapitsa_jax.store.files import aligned
+
+GRID = 64
+CAPACITY = Capacity(
+    pages=512,
+    page_bytes=64,
+    snapshot_pages=3,
+    slots=4,
+    max_context=16384,
+    vocab_size=1000,
+    step_tokens=512,
+    step_spans=4,
+    step_checkpoints=4,
+    transfer_pages=8,
+    shares_host_memory=True,
+)
+_CONTENT = struct.Struct("<qqq")  # Which page of a snapshot (-1 for KV), position, hash.
+_KV = -1
+
+
+def tokens(seed, count):
+    return np.random.default_rng(seed).integers(0, 1000, count, dtype=np.int32)
+
+
+def join(*parts):
+    return np.concatenate(parts).astype(np.int32)
+
+
+def _prefill_hash(state, block):
+    return zlib.crc32(block.tobytes(), state)
+
+
+def _decode_hash(state, token):
+    return zlib.crc32(b"decode%d" % token, state)
+
+
+def _pick(state, sampling, picked, vocab_size):
+    value = zlib.crc32(b"%d %d" % (sampling.seed, picked), state)
+    return Token(value % vocab_size, -value / 2**32)
+
+
+def _score(state, before, token):
+    return Token(int(token), -_decode_hash(_prefill_hash(state, before), token) / 2**32)
+
+
+def expected(request: Request, capacity: Capacity = CAPACITY) -> list[Token]:
+    """The reply of an engine with no cache, no batch and no pauses."""
+    state, reply = _prefill_hash(0, request.prompt), []
+    while len(reply) < min(request.max_tokens, capacity.max_context - len(request.prompt)):
+        reply.append(_pick(state, request.sampling, len(reply), capacity.vocab_size))
+        if reply[-1].id in request.stop_tokens:
+            break
+        state = _decode_hash(state, reply[-1].id)
+    return reply
+
+
+def expected_scores(request: Request) -> tuple[Token, ...]:
+    prompt = request.prompt
+    start = len(prompt) if request.score_from is None else request.score_from
+    return tuple(_score(0, prompt[:i], prompt[i]) for i in range(start, len(prompt)))
+
+
+@dataclasses.dataclass
+class _Slot:
+    sampling: Sampling
+    prompt: np.ndarray
+    picked: int
+    position: int = 0
+    state: int = 0
+    last: int | None = None
+    checked: int = 0  # Blocks whose pages have been compared with the prompt.
+    table: list | None = None  # The list that decode rows pass.
+    seen: list = dataclasses.field(default_factory=list)  # Each page read, with its content.
+
+
+class _Step:
+    def __init__(self, results, clock, ends):
+        self._results, self._clock, self._ends = results, clock, ends
+
+    def ready(self):
+        return self._clock is None or self._clock.monotonic() >= self._ends
+
+    def results(self):
+        if not self.ready():
+            self._clock.sleep(self._ends - self._clock.monotonic())
+        return self._results
+
+
+class _Staged:
+    def __init__(self, contents):
+        self.contents = contents
+
+
+class StandIn:
+    """With a `clock`, steps take time on it. With an `executor`, copies end when it runs them."""
+
+    def __init__(self, *, clock=None, executor=None, token_seconds=25e-6, thorough=True, **sizes):
+        self.capacity = dataclasses.replace(CAPACITY, **sizes)
+        assert self.capacity.max_context <= self.capacity.pages * GRID
+        self.log = []  # ("prefill", spans) and ("decode", rows), as launched.
+        self.pages = {}
+        self.token_seconds = token_seconds
+        self._clock, self._executor, self._thorough = clock, executor, thorough
+        self._slots = {}
+        self._free_at = 0.0
+        self._downloads = []
+        self._staged = weakref.WeakSet()
+
+    def assign(self, slot, sampling, prompt, generated):
+        assert 0 <= slot < self.capacity.slots
+        self._slots[slot] = _Slot(sampling, prompt, len(generated))
+
+    def restore(self, slot, snapshot):
+        assert len(snapshot) == self.capacity.snapshot_pages > 0
+        _, position, state = self.pages[snapshot[0]]
+        assert [self.pages[p] for p in snapshot] == [
+            (part, position, state) for part in range(len(snapshot))
+        ], "the pages are not one snapshot"
+        self._slots[slot].position, self._slots[slot].state = position, state
+
+    def prefill(self, spans):
+        capacity = self.capacity
+        size = sum(-(-len(span.tokens) // GRID) * GRID for span in spans)
+        assert 0 < len(spans) <= capacity.step_spans and size <= capacity.step_tokens
+        assert len({span.slot for span in spans}) == len(spans)
+        assert sum(len(span.checkpoints) for span in spans) <= capacity.step_checkpoints
+        written = [page for span in spans for page in span.pages[span.start // GRID :]]
+        written += [p for span in spans for pages in span.checkpoints.values() for p in pages]
+        assert len(set(written)) == len(written), "a page is written twice"
+        assert all(0 <= page < capacity.pages for page in written)
+        for span in spans:
+            assert set(written).isdisjoint(span.pages[: span.start // GRID])
+        self.log.append(("prefill", list(spans)))
+        return self._step([self._span(span) for span in spans], size * self.token_seconds)
+
+    def decode(self, rows):
+        assert 0 < len(rows) == len({row.slot for row in rows})
+        self.log.append(("decode", list(rows)))
+        return self._step([self._row(row) for row in rows], 0.003)
+
+    def download(self, pages):
+        assert 0 < len(pages) <= self.capacity.transfer_pages
+        self._downloads = [future for future in self._downloads if not future.done()]
+        assert len(self._downloads) < 2, "too many downloads in flight"
+        data = self.host_pages(len(pages))
+        for page, buffer in zip(pages, data, strict=True):
+            buffer[:] = np.frombuffer(self._bytes(self.pages[page]), np.uint8)
+        self._downloads.append(self._later(data))
+        return self._downloads[-1]
+
+    def host_pages(self, count):
+        size = self.capacity.page_bytes
+        return [aligned(size) if size >= 4096 else np.zeros(size, np.uint8) for _ in range(count)]
+
+    def stage(self, data):
+        assert 0 < len(data) <= self.capacity.transfer_pages
+        assert len(self._staged) < 4, "too many staged copies"
+        staged = _Staged([_CONTENT.unpack_from(page.data) for page in data])
+        for page, content in zip(data, staged.contents, strict=True):
+            assert page.tobytes() == self._bytes(content), "a damaged page reached the device"
+        self._staged.add(staged)
+        return self._later(staged)
+
+    def place(self, staged, pages):
+        self._staged.remove(staged)
+        assert all(0 <= page < self.capacity.pages for page in pages)
+        self.pages.update(zip(pages, staged.contents, strict=True))
+
+    def _bytes(self, content):
+        size = self.capacity.page_bytes
+        return (_CONTENT.pack(*content) * (size // _CONTENT.size + 1))[:size]
+
+    def _later(self, value):
+        if self._executor:
+            return self._executor.submit(lambda: value)
+        future = Future()
+        future.set_result(value)
+        return future
+
+    def _step(self, results, seconds):
+        if self._clock:
+            self._free_at = max(self._free_at, self._clock.monotonic()) + seconds
+        return _Step(results, self._clock, self._free_at)
+
+    def _check_history(self, slot, pages, blocks):
+        """The first `blocks` pages hold this prompt's KV."""
+        first = 0 if self._thorough else slot.checked
+        state = self.pages[pages[first - 1]][2] if first else 0
+        for index in range(first, blocks):
+            state = _prefill_hash(state, slot.prompt[index * GRID : (index + 1) * GRID])
+            assert self.pages.get(pages[index]) == (_KV, (index + 1) * GRID, state), "wrong KV"
+        slot.checked = blocks
+        return state
+
+    def _span(self, span):
+        slot, end = self._slots[span.slot], span.start + len(span.tokens)
+        assert span.start % GRID == 0 and span.start < end
+        assert end % GRID == 0 or end == len(slot.prompt)
+        assert np.array_equal(span.tokens, slot.prompt[span.start : end]), "not the prompt"
+        assert len(span.pages) == -(-end // GRID)
+        assert all(span.start < p <= end and p % GRID == 0 for p in span.checkpoints)
+        state = self._check_history(slot, span.pages, span.start // GRID)
+        if self.capacity.snapshot_pages and span.start:
+            assert (slot.position, slot.state) == (span.start, state), "wrong recurrent state"
+        scores = self._scores(span, state)
+        for start in range(span.start, end, GRID):
+            stop = min(start + GRID, end)
+            state = _prefill_hash(state, slot.prompt[start:stop])
+            self.pages[span.pages[start // GRID]] = (_KV, stop, state)
+            if stop in span.checkpoints:
+                assert len(span.checkpoints[stop]) == self.capacity.snapshot_pages > 0
+                for part, page in enumerate(span.checkpoints[stop]):
+                    self.pages[page] = (part, stop, state)
+        slot.position, slot.state = end, state
+        assert not span.sample or (end == len(slot.prompt) and slot.picked == 0)
+        return Result(self._sample(slot) if span.sample else None, scores)
+
+    def _scores(self, span, state):
+        if span.scored is None:
+            return ()
+        first = len(span.tokens) - len(span.scored) + 1
+        assert first >= 1
+        scored = enumerate(span.scored, first)
+        return tuple(_score(state, span.tokens[:i], token) for i, token in scored if token >= 0)
+
+    def _row(self, row):
+        slot, index = self._slots[row.slot], row.position // GRID
+        assert len(slot.prompt) <= row.position == slot.position < self.capacity.max_context
+        assert len(row.pages) == index + 1 and 0 <= row.pages[index] < self.capacity.pages
+        if slot.table is None:
+            slot.table = row.pages
+            self._check_history(slot, row.pages, len(slot.prompt) // GRID)
+        assert row.pages is slot.table, "the page list is not the sequence's own"
+        if self._thorough:
+            slot.seen += [(p, self.pages[p]) for p in row.pages[len(slot.seen) : index]]
+            assert slot.seen == [(p, self.pages[p]) for p in row.pages[:index]], "KV changed"
+        before = row.pages[(row.position - 1) // GRID]
+        assert self.pages[before] == (_KV, row.position, slot.state), "wrong KV"
+        token = slot.last if row.token is None else row.token
+        assert token is not None, "the slot has picked nothing yet"
+        slot.position, slot.state = row.position + 1, _decode_hash(slot.state, token)
+        self.pages[row.pages[index]] = (_KV, slot.position, slot.state)
+        return Result(self._sample(slot) if row.sample else None)
+
+    def _sample(self, slot):
+        token = _pick(slot.state, slot.sampling, slot.picked, self.capacity.vocab_size)
+        slot.last, slot.picked = token.id, slot.picked + 1
+        return token
