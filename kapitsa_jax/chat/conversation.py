@@ -1,0 +1,94 @@
+"""The one conversation type that every protocol is translated to."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+type Role = Literal["system", "user", "assistant", "tool"]
+type Schema = Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    id: str
+    name: str
+    arguments: str  # JSON text, unless the reply was cut short.
+
+
+@dataclasses.dataclass(frozen=True)
+class Message:
+    role: Role
+    content: str = ""
+    reasoning: str | None = None
+    calls: tuple[Call, ...] = ()
+    call_id: str | None = None  # The call that a tool's result answers.
+    name: str | None = None
+    marks: tuple[int, ...] = ()  # Offsets in `content` where the client asks for a checkpoint.
+
+
+@dataclasses.dataclass(frozen=True)
+class Tool:
+    name: str
+    parameters: Schema
+    definition: Mapping[str, Any]  # What the template is given.
+    strict: bool = False
+
+    @classmethod
+    def define(cls, name: str, description: str, parameters: Schema, strict: bool) -> "Tool":
+        function = {"name": name, "description": description, "parameters": parameters}
+        return cls(name, parameters, {"type": "function", "function": function}, strict)
+
+
+@dataclasses.dataclass(frozen=True)
+class ToolChoice:
+    mode: Literal["auto", "none", "required"] = "auto"
+    names: tuple[str, ...] | None = None  # The only tools that may be called.
+    parallel: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Conversation:
+    messages: tuple[Message, ...]
+    tools: tuple[Tool, ...] = ()
+    tool_choice: ToolChoice = ToolChoice()
+    schema: Schema | None = None  # The reply's content must be JSON that fits it.
+    variables: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # For the template.
+    # After the messages comes a new assistant turn, more of the last message, or nothing.
+    ending: Literal["reply", "continue", "closed"] = "reply"
+
+    @property
+    def callable_tools(self) -> tuple[Tool, ...]:
+        choice = self.tool_choice
+        if choice.mode == "none":
+            return ()
+        return tuple(t for t in self.tools if choice.names is None or t.name in choice.names)
+
+
+def join_turns(messages: Iterable[Message]) -> tuple[Message, ...]:
+    """Makes turns of the blocks that some protocols send one by one.
+
+    Neighbouring assistant pieces become one message. Results are put in the order of their calls,
+    since a template may show no ids.
+    """
+    turns: list[Message] = []
+    for role, group in itertools.groupby(messages, lambda message: message.role):
+        if role == "assistant":
+            turns.append(_join(list(group)))
+        elif role == "tool" and turns:
+            order = {call.id: index for index, call in enumerate(turns[-1].calls)}
+            turns += sorted(group, key=lambda result: order.get(result.call_id or "", len(order)))
+        else:
+            turns += group
+    return tuple(turns)
+
+
+def _join(pieces: list[Message]) -> Message:
+    content = "".join(piece.content for piece in pieces)
+    return Message(
+        "assistant",
+        content,
+        reasoning="".join(piece.reasoning or "" for piece in pieces) or None,
+        calls=tuple(call for piece in pieces for call in piece.calls),
+        marks=(len(content),) if any(piece.marks for piece in pieces) else (),
+    )

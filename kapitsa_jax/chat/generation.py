@@ -1,0 +1,224 @@
+"""Runs prompts and conversations on the engine, and streams their replies."""
+
+import asyncio
+import contextlib
+import dataclasses
+import secrets
+from collections.abc import Callable, Sequence
+from typing import Self
+
+from kapitsa_jax.chat import grammars
+from kapitsa_jax.chat.conversation import Conversation, Message
+from kapitsa_jax.chat.model import ChatModel
+from kapitsa_jax.chat.parser import Syntax
+from kapitsa_jax.chat.prompts import Prompt, build_next_prefix, build_prompt
+from kapitsa_jax.chat.replies import Growth, Reply
+from kapitsa_jax.chat.tokenizer import CALL
+from kapitsa_jax.engine.checks import check_request
+from kapitsa_jax.engine.grammar import Vocabulary
+from kapitsa_jax.engine.link import EngineLink, Inbox
+from kapitsa_jax.engine.requests import Request, Sampling, Token
+from kapitsa_jax.errors import RequestError
+
+_BANNED = -100.0
+
+
+class OverloadedError(Exception):
+    """The queue is full."""
+
+
+def draw_seed() -> int:
+    return secrets.randbits(53)  # The most that a JavaScript number holds.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    sampling: Sampling
+    max_tokens: int | None = None  # None goes on to the end of the context.
+    n: int = 1
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    score_prompt: bool = False
+    salt: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Update:
+    """What one output of the engine changed."""
+
+    reply: Reply
+    growths: list[Growth]
+    token: Token | None
+    is_first: bool
+    is_last: bool
+
+
+class Generation:
+    """The replies to one request, `n` for each prompt. Leaving it as a context cancels the rest."""
+
+    def __init__(self, link: EngineLink, prompts: Sequence[Prompt], settings: Settings) -> None:
+        self.prompts = prompts
+        self.settings = settings
+        self.replies: list[Reply] = []
+        self.when_done: Callable[[], None] = lambda: None
+        self._link = link
+        self._inbox: Inbox = asyncio.Queue()
+        self._running: dict[int, Reply] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._link.cancel(list(self._running))
+
+    @property
+    def done(self) -> bool:
+        return not self._running
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(prompt.tokens) for prompt in self.prompts)
+
+    @property
+    def output_tokens(self) -> int:
+        return sum(len(reply.tokens) for reply in self.replies)
+
+    @property
+    def cached_tokens(self) -> dict[str, int]:
+        """By tier. A prompt counts once, as the choice that computed most of it found it."""
+        n = self.settings.n
+        groups = (self.replies[start : start + n] for start in range(0, len(self.replies), n))
+        found = [min((r.reuse for r in group), key=lambda r: r.total) for group in groups]
+        return {tier: sum(getattr(r, tier) for r in found) for tier in ("device", "host", "disk")}
+
+    def add(self, request: Request, reply: Reply, grammar: str | None) -> None:
+        self._running[self._link.submit(request, self._inbox, grammar)] = reply
+        self.replies.append(reply)
+
+    async def next_update(self) -> Update:
+        """May be cancelled and called again."""
+        while True:
+            output = await self._inbox.get()
+            if isinstance(output, Exception):
+                raise output
+            # The engine may have gone on past a stop string before it heard of it.
+            if reply := self._running.get(output.request):
+                break
+        growths = reply.take(output)
+        if reply.finish is not None:
+            del self._running[output.request]
+            self._link.cancel([output.request])
+            if self.done:
+                self.when_done()
+        is_first, is_last = output.reuse is not None, reply.finish is not None
+        return Update(reply, growths, output.token, is_first, is_last)
+
+    async def complete(self) -> None:
+        while not self.done:
+            await self.next_update()
+
+
+class Generator:
+    def __init__(self, model: ChatModel, link: EngineLink, max_queue: int) -> None:
+        self.model = model
+        self.link = link
+        self._max_queue = max_queue
+        self._tasks: set[asyncio.Task[None]] = set()
+        size = link.capacity.vocab_size
+        self._stop_tokens = frozenset(id for id in model.stop_tokens if id < size)
+        link.use_vocabulary(
+            Vocabulary(model.tokenizer.to_json(), size, tuple(sorted(self._stop_tokens)))
+        )
+
+    async def prompt(self, conversation: Conversation, salt: str) -> Prompt:
+        return await asyncio.to_thread(build_prompt, self.model, conversation, salt)
+
+    def complete(self, prompts: Sequence[Prompt], settings: Settings) -> Generation:
+        """Continues plain prompts."""
+        return self._start(prompts, settings, Syntax(), None)
+
+    async def chat(self, conversation: Conversation, settings: Settings) -> Generation:
+        _check_tool_choice(conversation)
+        prompt = await self.prompt(conversation, settings.salt)
+        grammar = grammars.reply_grammar(self.model, conversation, prompt.reasoning)
+        if grammar is not None and (settings.ignore_eos or not self._stop_tokens):
+            raise RequestError("A schema needs a stop token to end on, so ignore_eos must be off.")
+        syntax = Syntax(
+            reasoning=prompt.reasoning,
+            tools=conversation.callable_tools,
+            parallel=conversation.tool_choice.parallel,
+            constrained=grammars.constrains_calls(conversation),
+            json_content=conversation.schema is not None,
+        )
+        if conversation.tools and not syntax.tools:
+            settings = self._without_calls(settings)
+        generation = self._start([prompt], settings, syntax, grammar)
+        if settings.n == 1 and conversation.ending == "reply":
+            generation.when_done = lambda: self._prepare_next_turn(conversation, generation)
+        return generation
+
+    def _start(
+        self, prompts: Sequence[Prompt], settings: Settings, syntax: Syntax, grammar: str | None
+    ) -> Generation:
+        requests = [self._request(p, settings, c) for p in prompts for c in range(settings.n)]
+        for request in requests[:: settings.n]:
+            check_request(request, self.link.capacity)
+        if self.link.load + len(requests) > self._max_queue:
+            raise OverloadedError
+        generation = Generation(self.link, prompts, settings)
+        for index, request in enumerate(requests):
+            generation.add(
+                request, Reply(index, self.model.tokenizer, syntax, settings.stop), grammar
+            )
+        return generation
+
+    def _request(self, prompt: Prompt, settings: Settings, choice: int) -> Request:
+        context = self.link.capacity.max_context
+        return Request(
+            id=0,
+            prompt=prompt.tokens,
+            max_tokens=context
+            if settings.max_tokens is None
+            else min(settings.max_tokens, context),
+            sampling=dataclasses.replace(settings.sampling, choice=choice),
+            stop_tokens=frozenset() if settings.ignore_eos else self._stop_tokens,
+            salt=settings.salt,
+            stable_length=prompt.stable_length,
+            hints=prompt.hints,
+            score_from=1 if settings.score_prompt else None,
+        )
+
+    def _without_calls(self, settings: Settings) -> Settings:
+        """The tools stay in the prompt, which keeps it cached, and their tag is banned instead."""
+        tag = self.model.tokenizer.added_id(CALL)
+        if tag is None:
+            return settings
+        bias = tuple({**dict(settings.sampling.logit_bias), tag: _BANNED}.items())
+        sampling = dataclasses.replace(settings.sampling, logit_bias=bias)
+        return dataclasses.replace(settings, sampling=sampling)
+
+    def _prepare_next_turn(self, conversation: Conversation, generation: Generation) -> None:
+        reply = generation.replies[0].as_message()
+        task = asyncio.create_task(
+            self._prefill(conversation, reply, generation.prompts[0], generation.settings.salt)
+        )
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _prefill(
+        self, conversation: Conversation, reply: Message, last: Prompt, salt: str
+    ) -> None:
+        with contextlib.suppress(RequestError):  # Then the next turn computes it.
+            tokens = await asyncio.to_thread(
+                build_next_prefix, self.model, conversation, reply, salt
+            )
+            kept = (*last.hints, last.stable_length or 0)
+            self.link.prefill_when_idle(tokens, salt, tuple(h for h in kept if 0 < h < len(tokens)))
+
+
+def _check_tool_choice(conversation: Conversation) -> None:
+    known = {tool.name for tool in conversation.tools}
+    if unknown := set(conversation.tool_choice.names or ()) - known:
+        raise RequestError(f"tool_choice names {min(unknown)!r}, which is not among the tools.")
+    if conversation.tool_choice.mode == "required" and not conversation.callable_tools:
+        raise RequestError("tool_choice demands a call, and there are no tools to call.")

@@ -1,0 +1,148 @@
+"""What a model's files say about text: tokenizer, template, stop tokens and sampling defaults."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from kapitsa_jax.chat import preset
+from kapitsa_jax.chat.template import Template
+from kapitsa_jax.chat.tokenizer import Tokenizer
+from kapitsa_jax.engine.requests import Sampling
+from kapitsa_jax.errors import StartupError
+from kapitsa_jax.models.source import Source, read_json
+
+_SAMPLING_RANGES = {
+    "temperature": (0, 100),
+    "top_k": (-1, 2**31 - 1),
+    "top_p": (math.ulp(0), 1),
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0.01, 100),
+}
+_ADDED_TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+@dataclasses.dataclass(frozen=True)
+class ChatModel:
+    name: str
+    tokenizer: Tokenizer
+    template: Template | None  # A base model may have none.
+    stop_tokens: frozenset[int]
+    sampling: Sampling
+
+
+def load_chat_model(source: Source, template_file: Path | None = None) -> ChatModel:
+    """Loads the text side of a model. `template_file` replaces the model's own template."""
+    folder = source.folder
+    if folder is None:
+        settings: dict[str, Any] = {"eos_token": preset.END_OF_TURN}
+        backend, generation = preset.byte_tokenizer(), {}
+    else:
+        settings = _optional(folder / "special_tokens_map.json")
+        settings |= _optional(folder / "tokenizer_config.json")
+        backend = _read_tokenizer(folder, settings)
+        generation = _optional(folder / "generation_config.json")
+    special = _special_tokens(settings)
+    text, origin = _find_template(folder, settings, template_file)
+    tokenizer = Tokenizer(backend, text or "")
+    stop_tokens = _stop_tokens(source, generation)
+    if (end := tokenizer.token_id(special.get("eos_token", ""))) is not None:
+        stop_tokens.add(end)
+    return ChatModel(
+        name=source.name,
+        tokenizer=tokenizer,
+        template=Template(text, special, origin) if text else None,
+        stop_tokens=frozenset(stop_tokens),
+        sampling=_sampling(generation),
+    )
+
+
+def _optional(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def _read_tokenizer(folder: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
+    path = folder / "tokenizer.json"
+    try:
+        backend = tokenizers.Tokenizer.from_str(_read_text(path))
+        # Some publishers list tokens in tokenizer_config.json alone.
+        listed = {int(id): entry for id, entry in settings.get("added_tokens_decoder", {}).items()}
+        for id in sorted(listed.keys() - backend.get_added_tokens_decoder().keys()):
+            fields = {k: v for k, v in listed[id].items() if k in _ADDED_TOKEN_FIELDS}
+            backend.add_tokens([tokenizers.AddedToken(**fields)])
+    except StartupError:
+        raise
+    except Exception as error:  # The library raises nothing narrower.
+        raise StartupError(f"{path} is not a valid tokenizer: {error}.") from error
+    return backend
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise StartupError(f"Cannot read {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise StartupError(f"{path} is not UTF-8 text: {error}.") from error
+
+
+def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    named = {
+        name: token.get("content") if isinstance(token, dict) else token
+        for name, token in settings.items()
+        if name.endswith("_token")
+    }
+    return {name: token for name, token in named.items() if isinstance(token, str)}
+
+
+def _find_template(
+    folder: Path | None, settings: dict[str, Any], path: Path | None
+) -> tuple[str | None, str]:
+    """The template's text, and where it came from."""
+    if path is not None or folder is None:
+        path = path or preset.TEMPLATE
+        return _read_text(path), str(path)
+    if (path := folder / "chat_template.jinja").exists():
+        return _read_text(path), str(path)
+    path, found = folder / "tokenizer_config.json", settings.get("chat_template")
+    if found is None:
+        path = folder / "chat_template.json"
+        found = _optional(path).get("chat_template")
+    if isinstance(found, list):
+        named = {item.get("name"): item.get("template") for item in found if isinstance(item, dict)}
+        found = named.get("default", found)
+    if not isinstance(found, str | None):
+        raise StartupError(f"chat_template in {path} must be text, or a list with a default.")
+    return found, str(path)
+
+
+def _stop_tokens(source: Source, generation: dict[str, Any]) -> set[int]:
+    ids: set[int] = set()
+    if source.folder is None:  # A preset's ids are those of a tokenizer that it does not have.
+        return ids
+    for config in (generation, source.config, source.text_config):
+        value = config.get("eos_token_id")
+        listed = [] if value is None else value if isinstance(value, list) else [value]
+        if not all(type(id) is int for id in listed):
+            raise StartupError(f"eos_token_id of {source.name} must be token ids, not {value!r}.")
+        ids.update(id for id in listed if id >= 0)
+    return ids
+
+
+def _sampling(generation: dict[str, Any]) -> Sampling:
+    """As in transformers, a model is greedy unless it sets `do_sample`."""
+    values = {key: generation[key] for key in _SAMPLING_RANGES if generation.get(key) is not None}
+    for key, value in values.items():
+        low, high = _SAMPLING_RANGES[key]
+        if type(value) not in (int, float) or not low <= value <= high:
+            raise StartupError(f"{key} in generation_config.json cannot be {value!r}.")
+    samples = generation.get("do_sample") or False
+    if not isinstance(samples, bool):
+        raise StartupError(f"do_sample in generation_config.json cannot be {samples!r}.")
+    values["top_k"] = max(int(values.get("top_k", 0)), 0)
+    values["temperature"] = values.get("temperature", 1.0) if samples else 0.0
+    return Sampling(**values)

@@ -1,0 +1,192 @@
+"""From a conversation to token ids and the places worth a checkpoint."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from kapitsa_jax.chat.conversation import Call, Conversation, Message
+from kapitsa_jax.chat.json_text import map_strings, parse_object
+from kapitsa_jax.chat.model import ChatModel
+from kapitsa_jax.chat.parser import Reasoning
+from kapitsa_jax.chat.template import Turn
+from kapitsa_jax.chat.tokenizer import END_THINK, THINK
+from kapitsa_jax.engine.requests import Tokens
+from kapitsa_jax.errors import RequestError
+
+# Stands for text that is yet to come. It is half a surrogate pair, which no valid text holds.
+_UNKNOWN = "\ud802"
+_MAX_MARKS = 4
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Prompt:
+    tokens: Tokens
+    stable_length: int | None = None
+    hints: tuple[int, ...] = ()
+    reasoning: Reasoning = "never"
+
+
+def build_prompt(model: ChatModel, conversation: Conversation, salt: str = "") -> Prompt:
+    renderer = _Renderer(model, conversation)
+    text = renderer.prompt()
+    tokens = model.tokenizer.encode(text, salt)
+
+    def position(offset: int) -> int:
+        return _shared_length(tokens, model.tokenizer.encode(text[:offset], salt))
+
+    stable_length = position(renderer.before_header(text))
+    hints = {position(offset) for offset in renderer.likely_forks(text)}
+    return Prompt(
+        tokens,
+        stable_length,
+        tuple(sorted(hint for hint in hints if 0 < hint < stable_length)),
+        renderer.reasoning_after(text),
+    )
+
+
+def build_next_prefix(
+    model: ChatModel, conversation: Conversation, reply: Message, salt: str = ""
+) -> Tokens:
+    """What the next turn's prompt will start with, if the client sends `reply` back."""
+    earlier = [message for message in conversation.messages if message.calls]
+    if earlier and not any(message.reasoning for message in earlier):
+        reply = dataclasses.replace(reply, reasoning=None)  # This client drops reasoning.
+    if reply.calls:
+        following = Message("tool", _UNKNOWN, call_id=reply.calls[0].id)
+    else:
+        following = Message("user", _UNKNOWN)
+    messages = (*conversation.messages, reply, following)
+    text = _Renderer(model, dataclasses.replace(conversation, messages=messages)).until_unknown()
+    return model.tokenizer.encode(text[: model.tokenizer.segment_start(text, len(text))], salt)
+
+
+class _Renderer:
+    """Renders one conversation, and variations of it to see where they part."""
+
+    def __init__(self, model: ChatModel, conversation: Conversation) -> None:
+        if model.template is None:
+            raise RequestError(
+                f"{model.name} has no chat template. Use /v1/completions, or start the server "
+                "with --chat_template."
+            )
+        if not conversation.messages:
+            raise RequestError("The conversation has no messages.")
+        if conversation.tools and model.template.call_format is None:
+            raise RequestError(
+                f"{model.name} cannot call tools: its chat template has no <tool_call> in Qwen's "
+                "XML or Hermes JSON form."
+            )
+        self._template = model.template
+        self._tokenizer = model.tokenizer
+        self._conversation = conversation
+        self._turns = [self._turn(message) for message in conversation.messages]
+        self._tools = [self._shield(tool.definition) for tool in conversation.tools]
+        self._variables = self._shield(conversation.variables)
+
+    def prompt(self) -> str:
+        if self._conversation.ending != "continue":
+            return self._render(self._turns, header=self._conversation.ending == "reply")
+        last = self._turns[-1]
+        return self.until_unknown([*self._turns[:-1], _with_unknown(last)])
+
+    def until_unknown(self, turns: Sequence[Turn] = ()) -> str:
+        text, found, _ = self._render(turns or self._turns).partition(_UNKNOWN)
+        if not found:
+            raise RequestError("The chat template leaves out the message that is to be continued.")
+        return text
+
+    def reasoning_after(self, text: str) -> Reasoning:
+        end = text.rstrip()
+        if end.endswith(THINK):
+            return "open"
+        fresh = self._conversation.ending == "reply" and not end.endswith(END_THINK)
+        return "possible" if fresh and self._template.has_reasoning else "never"
+
+    def before_header(self, text: str) -> int:
+        return _shared_offset(text, self._render(self._turns))
+
+    def likely_forks(self, text: str) -> list[int]:
+        """The offsets in `text` where other prompts are likely to leave it."""
+        user = {"role": "user", "content": _UNKNOWN}
+        head = self._turns[: _leading_system_count(self._turns)]
+        later = [*self._turns, {"role": "assistant", "content": _UNKNOWN}, user]
+        offsets = []
+        # A template may refuse a variation. That costs a hint, never the request.
+        for variation in ([*head, user], later):
+            with contextlib.suppress(RequestError):
+                shared = _shared_offset(text, self._render(variation))
+                # The start of the turn, which is where an earlier prompt had its checkpoint.
+                offsets.append(self._tokenizer.segment_start(text, shared))
+        for variation in self._marked_variations():
+            with contextlib.suppress(RequestError):
+                offsets.append(_shared_offset(text, self._render(variation)))
+        return offsets
+
+    def _marked_variations(self) -> Iterator[list[Turn]]:
+        messages, turns = self._conversation.messages, self._turns
+        marks = [(i, offset) for i, message in enumerate(messages) for offset in message.marks]
+        # These two get a checkpoint anyway, a few tokens later.
+        ends = {len(messages) - 1, _leading_system_count(turns) - 1}
+        for index, offset in marks[-_MAX_MARKS:]:
+            message = messages[index]
+            if index not in ends or offset < len(message.content):
+                turn = self._turn(dataclasses.replace(message, content=message.content[:offset]))
+                yield [*turns[:index], _with_unknown(turn), *turns[index + 1 :]]
+
+    def _render(self, turns: Sequence[Turn], header: bool = False) -> str:
+        return self._template.render(turns, self._tools, self._variables, header)
+
+    def _turn(self, message: Message) -> Turn:
+        optional = {
+            "reasoning_content": message.reasoning,
+            "tool_calls": [_call(call) for call in message.calls],
+            "tool_call_id": message.call_id,
+            "name": message.name,
+        }
+        tokenizer = self._tokenizer
+        shield = tokenizer.shield if message.role in ("user", "tool") else tokenizer.shield_turns
+        return {
+            "role": message.role,
+            "content": shield(message.content),
+            **{key: map_strings(shield, value) for key, value in optional.items() if value},
+        }
+
+    def _shield(self, value: Any) -> Any:
+        return map_strings(self._tokenizer.shield_turns, value)
+
+
+def _call(call: Call) -> dict[str, Any]:
+    arguments = parse_object(call.arguments.strip() or "{}")
+    if arguments is None:  # A call that was cut short must not block its conversation for good.
+        arguments = {"arguments": call.arguments}
+    function = {"name": call.name, "arguments": arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _with_unknown(turn: Turn) -> Turn:
+    return {**turn, "content": turn["content"] + _UNKNOWN}
+
+
+def _leading_system_count(turns: Sequence[Turn]) -> int:
+    return next((i for i, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
+
+
+def _shared_offset(a: str, b: str) -> int:
+    """The length of the common prefix, by bisection: slices compare far faster than a loop."""
+    low, high = 0, min(len(a), len(b))
+    while low < high:
+        middle = (low + high + 1) // 2
+        if a[low:middle] == b[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
+    return low
+
+
+def _shared_length(a: Tokens, b: Tokens) -> int:
+    length = min(len(a), len(b))
+    differing = np.flatnonzero(a[:length] != b[:length])
+    return int(differing[0]) if len(differing) else length

@@ -1,0 +1,114 @@
+"""Builds one reply from the engine's outputs. The result depends on the tokens alone."""
+
+import dataclasses
+import secrets
+from collections.abc import Sequence
+from typing import Literal
+
+from kapitsa_jax.chat.conversation import Call, Message
+from kapitsa_jax.chat.parser import Delta, ReplyParser, Syntax
+from kapitsa_jax.chat.stops import StopFilter
+from kapitsa_jax.chat.tokenizer import Detokenizer, Tokenizer
+from kapitsa_jax.engine.requests import Output, Reuse, Token
+
+type Finish = Literal["stop", "stop_string", "calls", "length"]
+
+
+@dataclasses.dataclass(eq=False)
+class Part:
+    """A stretch of reasoning or of content, or a call, whose text is its arguments' JSON."""
+
+    kind: Literal["reasoning", "content", "call"]
+    name: str = ""
+    text: str = ""
+    id: str = dataclasses.field(default_factory=lambda: secrets.token_hex(12))
+
+    @property
+    def call_id(self) -> str:
+        return f"call_{self.id}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Growth:
+    """Text that a part has gained."""
+
+    part: Part
+    text: str
+    is_new: bool
+
+
+class Reply:
+    def __init__(
+        self, index: int, tokenizer: Tokenizer, syntax: Syntax, stops: Sequence[str]
+    ) -> None:
+        self.index = index
+        self.parts: list[Part] = []
+        self.tokens: list[Token] = []
+        self.reasoning_tokens = 0
+        self.reuse = Reuse()
+        self.scores: tuple[Token, ...] = ()
+        self.finish: Finish | None = None
+        self._detokenizer = Detokenizer(tokenizer)
+        self._parser = ReplyParser(syntax)
+        self._stops = StopFilter(stops)
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.found
+
+    @property
+    def calls(self) -> list[Part]:
+        return [part for part in self.parts if part.kind == "call"]
+
+    def text(self, kind: Literal["reasoning", "content"]) -> str:
+        return "".join(part.text for part in self.parts if part.kind == kind)
+
+    def as_message(self) -> Message:
+        calls = tuple(Call(part.call_id, part.name, part.text) for part in self.calls)
+        return Message("assistant", self.text("content"), self.text("reasoning") or None, calls)
+
+    def take(self, output: Output) -> list[Growth]:
+        if output.reuse is not None:
+            self.reuse, self.scores = output.reuse, output.scores
+        deltas = []
+        if output.token is not None:
+            self.tokens.append(output.token)
+            if output.finish != "stop":
+                deltas += self._parser.feed(self._detokenizer.feed(output.token.id))
+        ending = "stop" if self._parser.done else output.finish
+        if ending is not None:
+            deltas += self._parser.feed(self._detokenizer.close())
+            deltas += self._parser.close(cut_short=ending == "length")
+        growths = [growth for delta in deltas for growth in self._apply(delta)]
+        if any(growth.part.kind == "reasoning" for growth in growths):
+            self.reasoning_tokens = len(self.tokens)
+        if self.stop_string is not None:
+            self.finish = "stop_string"
+        elif ending is not None:
+            growths += self._grow("content", self._stops.flush())
+            self.finish = "calls" if ending == "stop" and self.calls else ending
+        return growths
+
+    def _apply(self, delta: Delta) -> list[Growth]:
+        """Stop strings apply to content, never to reasoning or to a call."""
+        if self.stop_string is not None:
+            return []
+        match delta.kind:
+            case "content":
+                return self._grow("content", self._stops.feed(delta.text))
+            case "reasoning":
+                return self._grow("reasoning", delta.text)
+            case "arguments":
+                return self._grow("call", delta.text)
+        held = self._grow("content", self._stops.flush())
+        self.parts.append(Part("call", name=delta.text))
+        return [*held, Growth(self.parts[-1], "", is_new=True)]
+
+    def _grow(self, kind: Literal["reasoning", "content", "call"], text: str) -> list[Growth]:
+        if not text:
+            return []
+        is_new = not self.parts or self.parts[-1].kind != kind
+        if is_new:
+            self.parts.append(Part(kind))
+        self.parts[-1].text += text
+        return [Growth(self.parts[-1], text, is_new)]

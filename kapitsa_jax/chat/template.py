@@ -1,0 +1,144 @@
+"""A model's chat template, rendered as transformers renders it."""
+
+import datetime
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+import jinja2.sandbox
+
+from kapitsa_jax.errors import RequestError, StartupError
+
+type Turn = dict[str, Any]
+
+_RESERVED = {"messages", "tools", "add_generation_prompt"}
+# Half a surrogate pair, which no valid text holds.
+_DISGUISE = "\ud801"
+_OPEN_DISGUISE, _CLOSE_DISGUISE = f"<tool_response>{_DISGUISE}", f"{_DISGUISE}</tool_response>"
+
+
+class Template:
+    def __init__(self, source: str, special_tokens: Mapping[str, str], origin: str) -> None:
+        self.source = source
+        self._special_tokens = special_tokens
+        try:
+            self._compiled = _environment().from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise StartupError(
+                f"The chat template in {origin} is wrong on line {error.lineno}: {error.message}"
+            ) from error
+
+    @property
+    def call_format(self) -> Literal["xml", "json"] | None:
+        """How the model writes a tool call, if in a way that we can read."""
+        if "<tool_call>" not in self.source or "<arg_key>" in self.source:
+            return None
+        return "xml" if "<function=" in self.source else "json"
+
+    @property
+    def has_reasoning(self) -> bool:
+        return "</think>" in self.source
+
+    def render(
+        self,
+        turns: Sequence[Turn],
+        tools: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any],
+        header: bool,
+    ) -> str:
+        """Renders a conversation, and after it the generation header if `header`."""
+        if reserved := _RESERVED & variables.keys():
+            raise RequestError(f"chat_template_kwargs may not set {min(reserved)}.")
+        if any(turn["role"] == "system" for turn in turns[1:]) and not self._takes_late_system:
+            turns = self._without_late_system(turns)
+        text = self._render(turns, tools, variables, header)
+        return text.replace(f"user\n{_OPEN_DISGUISE}", "system\n").replace(_CLOSE_DISGUISE, "")
+
+    def _render(
+        self,
+        turns: Sequence[Turn],
+        tools: Sequence[Mapping[str, Any]],
+        variables: Mapping[str, Any],
+        header: bool,
+    ) -> str:
+        given = {"messages": turns, "tools": tools or None, "add_generation_prompt": header}
+        try:
+            return self._compiled.render(
+                {"documents": None, **self._special_tokens, **variables, **given}
+            )
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise RequestError(f"The chat template refused the conversation: {error}") from error
+
+    @functools.cached_property
+    def _takes_late_system(self) -> bool:
+        roles = ("user", "assistant", "system", "user")
+        turns = [{"role": role, "content": f"[{role}]"} for role in roles]
+        try:
+            text = self._render(turns, (), {}, header=True)
+        except RequestError:
+            return False
+        return 0 <= text.find("[assistant]") < text.find("[system]")
+
+    def _without_late_system(self, turns: Sequence[Turn]) -> list[Turn]:
+        """Keeps each system message where it stands, in a form that the template takes."""
+        result = [turns[0]]
+        for turn in turns[1:]:
+            last = result[-1]
+            if turn["role"] != "system":
+                result.append(turn)
+            elif last["role"] != "system" and self._takes_disguise:
+                content = _OPEN_DISGUISE + turn["content"].strip() + _CLOSE_DISGUISE
+                result.append({"role": "user", "content": content})
+            elif last["role"] == "assistant":
+                result.append({**turn, "role": "user"})
+            else:
+                result[-1] = {**last, "content": f"{last['content']}\n\n{turn['content']}"}
+        return result
+
+    @property
+    def _takes_disguise(self) -> bool:
+        # Qwen drops the reasoning before a user's turn, unless that turn looks like a tool's
+        # result. So a late system message goes in as one, and gets its own header back afterwards.
+        return "<|im_start|>" in self.source and "<tool_response>" in self.source
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks text for training, and renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return jinja2.nodes.Scope(body, lineno=line)
+
+
+def _environment() -> jinja2.Environment:
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise
+    environment.globals["strftime_now"] = lambda format: datetime.datetime.now().strftime(format)
+    return environment
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

@@ -1,0 +1,213 @@
+"""Text to token ids and back.
+
+Text that a user wrote is *shielded* before it enters a template: a mark is put inside each control
+token that it spells. `encode` removes the marks and tokenises those spellings as plain text.
+"""
+
+import codecs
+import collections
+import functools
+import re
+import secrets
+import threading
+from collections.abc import Iterable
+
+import numpy as np
+import tokenizers
+
+from kapitsa_jax.engine.requests import Tokens
+
+THINK, END_THINK = "<think>", "</think>"
+CALL, END_CALL = "<tool_call>", "</tool_call>"
+_REPLY_MARKERS = (THINK, END_THINK, CALL, END_CALL)
+
+# Half a surrogate pair, which no valid text holds.
+_SHIELD = "\ud800"
+_CACHED_CHARACTERS = 32 << 20
+_ENTRY_OVERHEAD = 256
+_BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+
+
+def byte_alphabet() -> list[str]:
+    """The character that stands for each byte in a byte-level vocabulary."""
+    printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
+    spare = iter(range(256, 512))
+    return [chr(byte if byte in printable else next(spare)) for byte in range(256)]
+
+
+_BYTE_OF = {character: byte for byte, character in enumerate(byte_alphabet())}
+
+
+class Tokenizer:
+    """Any thread may use it."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, template_source: str = "") -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        self._backend = backend
+        self._added = backend.get_added_tokens_decoder()
+        self._added_ids = {token.content: id for id, token in self._added.items()}
+        added = self._added.values()
+        special = {token.content for token in added if token.special} - {*_REPLY_MARKERS}
+        tags = {t.content for t in added if t.content[0] in "<[" and t.content in template_source}
+        self._hidden = {self._added_ids[content] for content in special}
+        self._control = {content for content in special | tags if len(content) > 1}
+        self._special_pattern = _any_of(special & self._control)
+        self._control_pattern = _any_of(self._control)
+        self._added_pattern = _any_of(self._added_ids)
+        # The text before such a token has no say in how the text from it on is tokenised.
+        self._cuts = special & {
+            t.content for t in added if not (t.lstrip or t.single_word or t.normalized)
+        }
+        self._byte_level = backend.decoder is not None and backend.decoder.decode(["Ġa"]) == " a"
+        self._cache = _SegmentCache()
+
+    def to_json(self) -> str:
+        return self._backend.to_str()
+
+    def added_id(self, content: str) -> int | None:
+        return self._added_ids.get(content)
+
+    def token_id(self, content: str) -> int | None:
+        return self._backend.token_to_id(content)
+
+    def shield(self, text: str) -> str:
+        """Keeps every control token in `text` as text."""
+        return _shield(self._control_pattern, text)
+
+    def shield_turns(self, text: str) -> str:
+        """Keeps special tokens as text, but not tags such as `<think>`."""
+        return _shield(self._special_pattern, text)
+
+    def encode(self, text: str, salt: str = "") -> Tokens:
+        """Tokenises only the segments that no recent text with this salt had."""
+        starts = [0, *self._segment_starts(text, len(text))]
+        segments = [text[a:b] for a, b in zip(starts, [*starts[1:], len(text)], strict=True)]
+        return np.concatenate([self._segment(segment, salt) for segment in segments])
+
+    def encode_document(self, text: str, salt: str = "") -> Tokens:
+        """Like `encode`, inside the tokens that the tokenizer puts around a text, such as BOS."""
+        before, after = self._frame
+        return np.concatenate([before, self.encode(text, salt), after])
+
+    def segment_start(self, text: str, offset: int) -> int:
+        """Where the last special token that ends by `offset` starts, or `offset` if none does."""
+        return max(self._segment_starts(text, offset), default=offset)
+
+    def piece(self, id: int) -> bytes:
+        """A token's bytes. A model may have more ids than its tokenizer: those have none."""
+        if id in self._added:
+            return self._added[id].content.encode()
+        token = self._backend.id_to_token(id) or ""
+        if self._byte_level:
+            return b"".join(bytes([_BYTE_OF[c]]) if c in _BYTE_OF else c.encode() for c in token)
+        if byte := _BYTE_TOKEN.fullmatch(token):
+            return bytes.fromhex(byte[1])
+        return token.replace("▁", " ").encode()
+
+    def visible_piece(self, id: int) -> bytes:
+        return b"" if id in self._hidden else self.piece(id)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._backend.decode(list(ids), skip_special_tokens=False)
+
+    def _segment_starts(self, text: str, end: int) -> list[int]:
+        matches = self._added_pattern.finditer(text, 0, end)
+        return [match.start() for match in matches if match[0] in self._cuts]
+
+    def _segment(self, text: str, salt: str) -> Tokens:
+        tokens = self._cache.get((salt, text))
+        if tokens is None:
+            ids = self._encode_shielded(text) if _SHIELD in text else _ids(self._backend, text)
+            tokens = np.array(ids, np.int32)
+            self._cache.put((salt, text), tokens)
+        return tokens
+
+    def _encode_shielded(self, text: str) -> list[int]:
+        twin, aliases, true_ids = self._twin
+        aliased = self._control_pattern.sub(lambda match: aliases[match[0]], text)
+        return [true_ids.get(id, id) for id in _ids(twin, aliased.replace(_SHIELD, ""))]
+
+    @functools.cached_property
+    def _twin(self) -> tuple[tokenizers.Tokenizer, dict[str, str], dict[int, int]]:
+        """The same tokenizer, but that control tokens go by names that nobody can guess."""
+        twin = tokenizers.Tokenizer(self._backend.model)
+        twin.normalizer = self._backend.normalizer
+        twin.pre_tokenizer = self._backend.pre_tokenizer
+        aliases = {content: f"<{secrets.token_hex(16)}>" for content in self._control}
+        true_ids = {}
+        for id, token in self._added.items():
+            alias = tokenizers.AddedToken(
+                aliases.get(token.content, token.content),
+                single_word=token.single_word,
+                lstrip=token.lstrip,
+                rstrip=token.rstrip,
+                normalized=token.normalized,
+            )
+            twin.add_tokens([alias])
+            true_ids[_ids(twin, alias.content)[0]] = id
+        return twin, aliases, true_ids
+
+    @functools.cached_property
+    def _frame(self) -> tuple[Tokens, Tokens]:
+        probe = self._backend.encode("a")
+        ids = np.array(probe.ids, np.int32)
+        inside = np.flatnonzero(np.array(probe.special_tokens_mask) == 0)
+        return ids[: inside[0]], ids[inside[-1] + 1 :]
+
+
+class Detokenizer:
+    """Turns tokens into text one by one, holding back the bytes of an unfinished character."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def feed(self, id: int) -> str:
+        return self._decoder.decode(self._tokenizer.visible_piece(id))
+
+    def close(self) -> str:
+        return self._decoder.decode(b"", final=True)
+
+
+class _SegmentCache:
+    """The most recently used segments. The salt is in the key so that timing tells no tales."""
+
+    def __init__(self) -> None:
+        self._entries: collections.OrderedDict[tuple[str, str], Tokens] = collections.OrderedDict()
+        self._size = 0
+        self._lock = threading.Lock()
+
+    def get(self, key: tuple[str, str]) -> Tokens | None:
+        with self._lock:
+            if key in self._entries:
+                self._entries.move_to_end(key)
+            return self._entries.get(key)
+
+    def put(self, key: tuple[str, str], tokens: Tokens) -> None:
+        with self._lock:
+            if key not in self._entries:
+                self._entries[key] = tokens
+                self._size += self._cost(key)
+            while self._size > _CACHED_CHARACTERS:
+                self._size -= self._cost(self._entries.popitem(last=False)[0])
+
+    @staticmethod
+    def _cost(key: tuple[str, str]) -> int:
+        return sum(map(len, key)) + _ENTRY_OVERHEAD
+
+
+def _ids(backend: tokenizers.Tokenizer, text: str) -> list[int]:
+    # The batch form skips offsets and lets other threads run.
+    return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+
+def _any_of(words: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)")
+
+
+def _shield(pattern: re.Pattern[str], text: str) -> str:
+    count = 1
+    while count:  # Spellings may overlap.
+        text, count = pattern.subn(lambda match: match[0][0] + _SHIELD + match[0][1:], text)
+    return text

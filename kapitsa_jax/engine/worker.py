@@ -1,0 +1,131 @@
+"""The engine's process: opens the engine, then steps it until the server closes the socket."""
+
+import contextlib
+import dataclasses
+import os
+import select
+import socket
+import sys
+import threading
+from typing import TYPE_CHECKING
+
+from kapitsa_jax.engine import wire
+from kapitsa_jax.engine.grammar import Grammars, Vocabulary
+from kapitsa_jax.engine.options import ModelOptions, TierOptions
+from kapitsa_jax.errors import RequestError, StartupError
+
+if TYPE_CHECKING:
+    from kapitsa_jax.engine.core import Engine
+
+_READ_BYTES = 1 << 20
+
+
+def open_model(model: ModelOptions, tiers: TierOptions) -> "Engine":
+    """The usual opener. Naming it imports no JAX."""
+    from kapitsa_jax.engine.startup import open_engine
+
+    return open_engine(model, tiers)
+
+
+class _Channel:
+    """Never waits to send, and has no thread that would compete with the step loop."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        self.closed = False
+        self._socket = connection
+        self._unpacker = wire.Unpacker()
+        self._unsent = bytearray()
+
+    def send(self, message: wire.Up) -> None:
+        self._unsent += wire.pack(message)
+        self._flush()
+
+    def receive(self, timeout: float | None) -> list[wire.Down]:
+        writers = [self._socket] if self._unsent else []
+        readable, writable, _ = select.select([self._socket], writers, [], timeout)
+        if writable:
+            self._flush()
+        if not readable:
+            return []
+        data = b""
+        with contextlib.suppress(ConnectionError):
+            data = self._socket.recv(_READ_BYTES)
+        self.closed = not data
+        return self._unpacker.feed(data)
+
+    def wait_readable(self) -> None:
+        select.select([self._socket], [], [])
+
+    def _flush(self) -> None:
+        with contextlib.suppress(BlockingIOError, ConnectionError):
+            del self._unsent[: self._socket.send(self._unsent)]
+
+
+class _Worker:
+    def __init__(self, engine: "Engine", channel: _Channel) -> None:
+        self._engine = engine
+        self._channel = channel
+        self._grammars: Grammars
+
+    def run(self) -> None:
+        engine, channel = self._engine, self._channel
+        channel.send(engine.capacity)
+        while not channel.closed:
+            for message in channel.receive(engine.timeout()):
+                self._handle(message)
+            if outputs := engine.step():
+                channel.send(outputs)
+        engine.close()
+
+    def _handle(self, message: wire.Down) -> None:
+        match message:
+            case wire.Submit():
+                self._submit(message)
+            case wire.Cancel(request):
+                self._engine.cancel(request)
+            case wire.AskStats():
+                self._channel.send(wire.Stats(dataclasses.asdict(self._engine.stats)))
+            case Vocabulary():
+                self._grammars = Grammars(message)
+
+    def _submit(self, message: wire.Submit) -> None:
+        request = message.request
+        try:
+            if message.grammar is not None:
+                raise RequestError("This engine cannot enforce a grammar.")
+            self._engine.submit(request)
+        except RequestError as error:
+            self._channel.send(wire.Refused(request.id, str(error), error.code))
+
+
+def _open(channel: _Channel) -> "Engine":
+    messages: list[wire.Down] = []
+    while not messages:
+        messages = channel.receive(None)
+        if channel.closed:
+            sys.exit()
+    assert isinstance(messages[0], wire.Open)
+    opened = threading.Event()
+
+    def exit_with_server() -> None:
+        # The server sends nothing more until we are ready, so this is the end of its socket.
+        channel.wait_readable()
+        if not opened.is_set():
+            os._exit(0)
+
+    threading.Thread(target=exit_with_server, daemon=True).start()
+    try:
+        return messages[0].opener()
+    finally:
+        opened.set()
+
+
+def main() -> None:
+    channel = _Channel(socket.socket(fileno=int(sys.argv[1])))
+    try:
+        engine = _open(channel)
+    except StartupError as error:
+        channel.send(wire.Failed(str(error)))
+    else:
+        _Worker(engine, channel).run()
