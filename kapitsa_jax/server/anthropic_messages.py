@@ -1,0 +1,285 @@
+"""Anthropic Messages."""
+
+import dataclasses
+import json
+import re
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+from aiohttp import web
+
+from kapitsa_jax.chat.conversation import (
+    Call,
+    Conversation,
+    Message,
+    Role,
+    Schema,
+    Tool,
+    ToolChoice,
+    join_turns,
+)
+from kapitsa_jax.chat.generation import Generation, Update
+from kapitsa_jax.chat.json_text import parse_object
+from kapitsa_jax.chat.replies import Part
+from kapitsa_jax.server import settings
+from kapitsa_jax.server.context import generator_of, read_body
+from kapitsa_jax.server.errors import ApiError
+from kapitsa_jax.server.fields import Fields
+from kapitsa_jax.server.streaming import named_event, respond
+
+PATH = "/v1/messages"
+routes = web.RouteTableDef()
+
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+# Differs in every request, so it would spoil the cache for everything after it.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+_REMINDER = "<system-reminder>"
+_HOSTED_BLOCK = re.compile(r"redacted_thinking|(server|mcp)_tool_use|\w+_tool_result")
+# Clients want one. Reasoning comes back as plain text, so there is nothing to sign.
+_SIGNATURE = "unsigned"
+
+
+def error_body(error: ApiError) -> dict[str, Any]:
+    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+
+
+@routes.post(PATH)
+async def create(request: web.Request) -> web.StreamResponse:
+    generator, body = generator_of(request), await read_body(request)
+    body.refuse({"mcp_servers": [], "container": None})
+    stream = body.boolean("stream")
+    max_tokens = body.integer("max_tokens", 0, settings.MAX_INTEGER)
+    chosen = settings.read_settings(request, body, max_tokens=max_tokens, stop_key="stop_sequences")
+    generation = await generator.chat(_conversation(body), chosen)
+    return await respond(request, generation, _Answer(generator.model.name, generation), stream)
+
+
+@routes.post(f"{PATH}/count_tokens")
+async def count_tokens(request: web.Request) -> web.Response:
+    generator, body = generator_of(request), await read_body(request)
+    prompt = await generator.prompt(_conversation(body), settings.read_salt(request, body))
+    return web.json_response({"input_tokens": len(prompt.tokens)})
+
+
+def _conversation(body: Fields) -> Conversation:
+    turns = join_turns(m for turn in body.objects("messages", required=True) for m in _turn(turn))
+    if not turns:
+        body.fail("messages", "must not be empty")
+    # Tools of any other type are Anthropic's to run or to describe.
+    tools = [_tool(t) for t in body.objects("tools") if t.string("type", "custom") == "custom"]
+    thinking = body.object("thinking").string("type", "disabled") != "disabled"
+    is_prefill = turns[-1].role == "assistant" and not turns[-1].calls
+    return Conversation(
+        messages=(*_system(body), *turns),
+        tools=settings.checked_tools(body, tools),
+        tool_choice=_tool_choice(body.object("tool_choice")),
+        schema=_schema(body),
+        variables=settings.template_variables(body, thinking),
+        ending="continue" if is_prefill else "reply",
+    )
+
+
+def _system(body: Fields) -> list[Message]:
+    message = Message("system")
+    for block in body.blocks("system"):
+        message = _extended(message, _BILLING_HEADER.sub("", _text(block)), block)
+    if any("cache_control" in tool for tool in body.objects("tools")):
+        message = dataclasses.replace(message, marks=(0, *message.marks))
+    return [message] if message.content else []
+
+
+def _turn(turn: Fields) -> Iterator[Message]:
+    role = turn.one_of("role", ("user", "assistant", "system"))
+    if "content" not in turn:
+        turn.fail("content", "is required")
+    blocks = [b for b in turn.blocks("content") if not _HOSTED_BLOCK.fullmatch(b.string("type"))]
+    if role == "assistant":
+        yield from map(_assistant_piece, blocks)
+    else:
+        yield from _input_turn("user" if role == "user" else "system", blocks)
+
+
+def _input_turn(role: Role, blocks: list[Fields]) -> list[Message]:
+    results = [_result(block) for block in blocks if block.get("type") == "tool_result"]
+    rest = [block for block in blocks if block.get("type") != "tool_result"]
+    # A reminder is the client's, not the user's. As a user's turn it would end the tool loop, and
+    # the template would drop the loop's reasoning.
+    only_reminders = results and all(_text(block).lstrip().startswith(_REMINDER) for block in rest)
+    last = results.pop() if only_reminders else Message(role)
+    for block in rest:
+        last = _extended(last, _text(block), block)
+    return [*results, last]
+
+
+def _assistant_piece(block: Fields) -> Message:
+    piece = Message("assistant", marks=(0,) if "cache_control" in block else ())
+    match block.one_of("type", ("text", "thinking", "tool_use")):
+        case "text":
+            return dataclasses.replace(piece, content=block.string("text"))
+        case "thinking":
+            return dataclasses.replace(piece, reasoning=block.string("thinking"))
+    arguments = json.dumps(block.object("input").values)
+    return dataclasses.replace(
+        piece, calls=(Call(block.string("id"), block.string("name"), arguments),)
+    )
+
+
+def _result(block: Fields) -> Message:
+    text = "\n\n".join(map(_result_text, block.blocks("content")))
+    return _extended(Message("tool", call_id=block.string("tool_use_id")), text, block)
+
+
+def _result_text(block: Fields) -> str:
+    """An agent cannot take a result back, so one that the model cannot read is no error."""
+    kind = block.string("type")
+    if kind == "tool_reference":
+        return block.string("tool_name")
+    return _text(block) if kind == "text" else f"[{kind} left out: this model reads only text]"
+
+
+def _text(block: Fields) -> str:
+    if block.one_of("type", ("text", "document")) == "text":
+        return block.string("text")
+    source = block.object("source")
+    source.one_of("type", ("text",))
+    return source.string("data")
+
+
+def _extended(message: Message, text: str, block: Fields) -> Message:
+    content = "\n\n".join(filter(None, (message.content, text)))
+    marks = (*message.marks, len(content)) if "cache_control" in block else message.marks
+    return dataclasses.replace(message, content=content, marks=marks)
+
+
+def _tool(tool: Fields) -> Tool:
+    schema = tool.object("input_schema", required=True).values
+    description = tool.string("description", "")
+    return Tool.define(settings.tool_name(tool), description, schema, tool.boolean("strict"))
+
+
+def _tool_choice(choice: Fields) -> ToolChoice:
+    parallel = not choice.boolean("disable_parallel_tool_use")
+    match choice.one_of("type", ("auto", "any", "tool", "none"), "auto"):
+        case "tool":
+            return ToolChoice("required", (choice.string("name"),), parallel=False)
+        case "any":
+            return ToolChoice("required", parallel=parallel)
+        case "none":
+            return ToolChoice("none")
+    return ToolChoice("auto", parallel=parallel)
+
+
+def _schema(body: Fields) -> Schema | None:
+    config = body.object("output_config")
+    format = config.object("format") if "format" in config else body.object("output_format")
+    if not format.values:
+        return None
+    format.one_of("type", ("json_schema",))
+    return format.object("schema", required=True).values
+
+
+class _Answer:
+    def __init__(self, model: str, generation: Generation) -> None:
+        self._generation = generation
+        self._reply = generation.replies[0]
+        self._open: Part | None = None
+        self._index = -1
+        self._head = {
+            "id": f"msg_{secrets.token_hex(12)}",
+            "type": "message",
+            "role": "assistant",
+            "model": model,
+            "seed": generation.settings.sampling.seed,
+        }
+
+    def whole(self) -> dict[str, Any]:
+        content = [_block(part, part.text) for part in self._reply.parts]
+        return {**self._head, "content": content, **self._stop(), "usage": self._usage()}
+
+    def start(self) -> str:
+        unfinished: dict[str, Any] = {"content": [], "stop_reason": None, "stop_sequence": None}
+        return named_event(
+            "message_start", message={**self._head, **unfinished, "usage": self._usage()}
+        )
+
+    def update(self, update: Update) -> str:
+        events = ""
+        for growth in update.growths:
+            if growth.is_new:
+                events += self._close_block() + self._open_block(growth.part)
+            if growth.text:
+                events += self._delta(_delta(growth.part, growth.text))
+        return events
+
+    def keep_alive(self) -> str:
+        return named_event("ping")
+
+    def end(self) -> str:
+        ending = named_event("message_delta", delta=self._stop(), usage=self._usage())
+        return self._close_block() + ending + named_event("message_stop")
+
+    def error(self, error: ApiError) -> str:
+        return named_event(**error_body(error))
+
+    def _open_block(self, part: Part) -> str:
+        self._open, self._index = part, self._index + 1
+        return named_event("content_block_start", index=self._index, content_block=_block(part, ""))
+
+    def _close_block(self) -> str:
+        if self._open is None:
+            return ""
+        signature = {"type": "signature_delta", "signature": _SIGNATURE}
+        last = self._delta(signature) if self._open.kind == "reasoning" else ""
+        return last + named_event("content_block_stop", index=self._index)
+
+    def _delta(self, delta: dict[str, str]) -> str:
+        return named_event("content_block_delta", index=self._index, delta=delta)
+
+    def _stop(self) -> dict[str, Any]:
+        reply = self._reply
+        clamped = len(reply.tokens) != self._generation.settings.max_tokens
+        reasons = {
+            "stop": "end_turn",
+            "stop_string": "stop_sequence",
+            "calls": "tool_use",
+            "length": "model_context_window_exceeded" if clamped else "max_tokens",
+        }
+        return {"stop_reason": reasons[reply.finish or "stop"], "stop_sequence": reply.stop_string}
+
+    def _usage(self) -> dict[str, int]:
+        cached = self._reply.reuse.total
+        return {
+            "input_tokens": self._generation.prompt_tokens - cached,
+            "cache_read_input_tokens": cached,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": self._generation.output_tokens,
+        }
+
+
+def _block(part: Part, text: str) -> dict[str, Any]:
+    match part.kind:
+        case "reasoning":
+            return {"type": "thinking", "thinking": text, "signature": _SIGNATURE if text else ""}
+        case "content":
+            return {"type": "text", "text": text}
+    arguments = parse_object(text) or {}
+    return {"type": "tool_use", "id": f"toolu_{part.id}", "name": part.name, "input": arguments}
+
+
+def _delta(part: Part, text: str) -> dict[str, str]:
+    match part.kind:
+        case "reasoning":
+            return {"type": "thinking_delta", "thinking": text}
+        case "content":
+            return {"type": "text_delta", "text": text}
+    return {"type": "input_json_delta", "partial_json": text}

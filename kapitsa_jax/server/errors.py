@@ -1,0 +1,42 @@
+"""Every failure of a request as a status and a message, before a protocol gives it a shape."""
+
+import logging
+import traceback
+
+from aiohttp import web
+
+from kapitsa_jax.chat.generation import OverloadedError
+from kapitsa_jax.engine.link import EngineGoneError
+from kapitsa_jax.errors import RequestError
+
+TOO_LONG = "context_length_exceeded"
+
+_logger = logging.getLogger(__name__)
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, message: str, code: str | None = None, param: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.param = param
+
+
+def as_api_error(error: Exception) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case RequestError():
+            return ApiError(400, str(error), error.code)
+        case OverloadedError():
+            return ApiError(429, "The server's queue is full. Try again soon.", "queue_full")
+        case EngineGoneError():
+            return ApiError(503, "The server is stopping.")
+        case web.HTTPException():
+            return ApiError(error.status, f"{error.reason}.")
+    # An exception's message may quote a prompt, so only its type and place are logged.
+    places = "".join(traceback.format_tb(error.__traceback__))
+    _logger.error("A request failed with %s:\n%s", type(error).__name__, places)
+    return ApiError(500, "The server failed. Its log says where.")

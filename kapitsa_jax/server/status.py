@@ -1,0 +1,70 @@
+"""The routes that describe the server, and the chat page."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from aiohttp import web
+
+from kapitsa_jax.server.context import generator_of
+
+routes = web.RouteTableDef()
+
+_PAGE = Path(__file__).parent / "page"
+_PAGE_FILES = {"/": "index.html", "/page.js": "page.js", "/page.css": "page.css"}
+_PAGE_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+)
+_STARTED = int(time.time())
+
+OPEN_PATHS = frozenset({"/health", *_PAGE_FILES})  # These need no key.
+
+
+@routes.get("/health")
+async def health(request: web.Request) -> web.Response:
+    generator_of(request)
+    return web.json_response({"status": "ready"})
+
+
+@routes.get("/stats")
+async def stats(request: web.Request) -> web.Response:
+    link = generator_of(request).link
+    return web.json_response({**await link.stats(), "sequences": link.load})
+
+
+@routes.get("/v1/models")
+async def models(request: web.Request) -> web.Response:
+    entry = _model(request)
+    paging = {"has_more": False, "first_id": entry["id"], "last_id": entry["id"]}
+    return web.json_response({"object": "list", "data": [entry], **paging})
+
+
+@routes.get("/v1/models/{name:.+}")
+async def model(request: web.Request) -> web.Response:
+    return web.json_response(_model(request))
+
+
+@routes.get("/")
+@routes.get("/page.js")
+@routes.get("/page.css")
+async def page(request: web.Request) -> web.FileResponse:
+    headers = {"Content-Security-Policy": _PAGE_POLICY, "Cache-Control": "no-cache"}
+    return web.FileResponse(_PAGE / _PAGE_FILES[request.path], headers=headers)
+
+
+def _model(request: web.Request) -> dict[str, Any]:
+    """In OpenAI's words and in Anthropic's."""
+    generator = generator_of(request)
+    name, context = generator.model.name, generator.link.capacity.max_context
+    return {
+        "id": name,
+        "object": "model",
+        "created": _STARTED,
+        "owned_by": "kapitsa",
+        "max_model_len": context,
+        "type": "model",
+        "display_name": name,
+        "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(_STARTED)),
+        "max_input_tokens": context,
+    }

@@ -1,0 +1,101 @@
+"""Sends a generation's answer, whole or as server-sent events."""
+
+import asyncio
+import json
+from typing import Any, Protocol
+
+from aiohttp import web
+
+from kapitsa_jax.chat.generation import Generation, Update
+from kapitsa_jax.server.context import STATE
+from kapitsa_jax.server.errors import ApiError, as_api_error
+
+
+class Answer(Protocol):
+    """A protocol's view of a generation. All but `whole` give the text of some events."""
+
+    def whole(self) -> dict[str, Any]: ...
+    def start(self) -> str: ...
+    def update(self, update: Update) -> str: ...
+    def keep_alive(self) -> str: ...
+    def end(self) -> str: ...
+    def error(self, error: ApiError) -> str: ...
+
+
+def event(data: dict[str, Any]) -> str:
+    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
+
+
+def named_event(type: str, **fields: Any) -> str:
+    return f"event: {type}\n{event({'type': type, **fields})}"
+
+
+def event_stream(text: str) -> web.Response:
+    return web.Response(text=text, content_type="text/event-stream")
+
+
+async def respond(
+    request: web.Request, generation: Generation, answer: Answer, stream: bool
+) -> web.StreamResponse:
+    """A client that leaves cancels this, and with it the generation."""
+    with generation:
+        if stream:
+            return await _Stream(request, generation, answer).send()
+        await generation.complete()
+        return web.json_response(answer.whole())
+
+
+class _Stream:
+    def __init__(self, request: web.Request, generation: Generation, answer: Answer) -> None:
+        self._request = request
+        self._options = request.app[STATE].options
+        self._generation = generation
+        self._answer = answer
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        self._response = web.StreamResponse(
+            headers={"Content-Type": "text/event-stream", **headers}
+        )
+        self._keep_alive_at = self._next_keep_alive()
+
+    async def send(self) -> web.StreamResponse:
+        # The status waits for the engine's first word, so that a refusal is still a plain 400.
+        first = await self._next()
+        try:
+            await self._response.prepare(self._request)
+            await self._send_events(first)
+        except (TimeoutError, ConnectionError):
+            if self._request.transport is not None:
+                self._request.transport.abort()
+        return self._response
+
+    async def _send_events(self, update: Update | None) -> None:
+        answer = self._answer
+        await self._write(answer.start())
+        try:
+            while True:
+                await self._write(answer.keep_alive() if update is None else answer.update(update))
+                if self._generation.done:
+                    break
+                update = await self._next()
+            await self._write(answer.end())
+        except (TimeoutError, ConnectionError):
+            raise
+        except Exception as error:
+            await self._write(answer.error(as_api_error(error)))
+
+    async def _next(self) -> Update | None:
+        """None when a keep-alive is due."""
+        try:
+            async with asyncio.timeout_at(self._keep_alive_at):
+                return await self._generation.next_update()
+        except TimeoutError:
+            return None
+
+    async def _write(self, text: str) -> None:
+        if text:
+            async with asyncio.timeout(self._options.stall_seconds):
+                await self._response.write(text.encode())
+            self._keep_alive_at = self._next_keep_alive()
+
+    def _next_keep_alive(self) -> float:
+        return asyncio.get_running_loop().time() + self._options.keep_alive_seconds

@@ -1,0 +1,85 @@
+"""A device whose sampled tokens follow a script, around one that does the rest of the work."""
+
+import dataclasses
+import json
+import time
+
+import numpy as np
+
+from kapitsa_jax.engine.requests import Token
+
+
+@dataclasses.dataclass
+class _Reply:
+    rest: list | None  # None leaves the picks to the device.
+    seed: int
+    last: int | None = None
+
+
+class _Step:
+    def __init__(self, step, picks):
+        self._step, self._picks = step, picks
+        self.ready = step.ready
+
+    def results(self):
+        return [
+            result
+            if id is None
+            else dataclasses.replace(result, token=Token(id, result.token.logprob))
+            for result, id in zip(self._step.results(), self._picks, strict=True)
+        ]
+
+
+class Scripted:
+    """The script is a JSON file, read as each sequence starts.
+
+    `replies` maps a cue to a reply's text or ids, and the cue that comes last in the prompt wins.
+    Where a mask forbids the script's token, or the script has run out, an allowed one is drawn.
+    `pause` slows each step.
+    """
+
+    def __init__(self, device, model, path):
+        self._device, self._model, self._path = device, model, path
+        self._replies = {}
+        self._pause = 0
+
+    def __getattr__(self, name):
+        return getattr(self._device, name)
+
+    def assign(self, slot, sampling, prompt, generated):
+        script = json.loads(self._path.read_text())
+        self._pause = script["pause"]
+        rest = None
+        if replies := script["replies"]:
+            text = self._model.tokenizer.decode(prompt.tolist())
+            reply = replies[max(replies, key=lambda cue: text.rfind(cue) if cue else -0.5)]
+            ids = self._model.tokenizer.encode(reply).tolist() if isinstance(reply, str) else reply
+            rest = [*ids, min(self._model.stop_tokens)][len(generated) :]
+        self._replies[slot] = _Reply(rest, sampling.seed % 2**32 + sampling.choice + len(generated))
+        self._device.assign(slot, sampling, prompt, generated)
+
+    def prefill(self, spans):
+        time.sleep(self._pause)
+        return _Step(self._device.prefill(spans), [self._pick(span) for span in spans])
+
+    def decode(self, rows):
+        time.sleep(self._pause)
+        fed = [
+            dataclasses.replace(row, token=self._replies[row.slot].last)
+            if row.token is None
+            else row
+            for row in rows
+        ]
+        return _Step(self._device.decode(fed), [self._pick(row) for row in rows])
+
+    def _pick(self, work):
+        if not work.sample:
+            return None
+        reply, mask = self._replies[work.slot], getattr(work, "mask", None)
+        reply.last = reply.rest.pop(0) if reply.rest else None
+        reply.seed += 1
+        if mask is not None:
+            allowed = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
+            if reply.last not in allowed:
+                reply.last = int(np.random.default_rng(reply.seed).choice(allowed))
+        return reply.last
