@@ -1,0 +1,153 @@
+"""Usage: kapitsa bench [--model=MODEL] [--trace=PATH] [FLAGS]
+
+Times a follow-up turn from each tier, cold prefill and decode, by default on the tiny hybrid.
+Exits with status 1 if any bits differ from a cold run's. Its cache is a temporary folder, made
+inside --cache_dir if that flag is given. Sizes default to what suits the device.
+"""
+
+import contextlib
+import dataclasses
+import json
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+from kapitsa_jax.cli import engine_flags
+from kapitsa_jax.engine.core import Engine
+from kapitsa_jax.engine.options import ModelOptions, TierOptions
+from kapitsa_jax.engine.worker import open_model
+from kapitsa_jax.errors import StartupError
+from kapitsa_jax.models.source import find_source
+from kapitsa_jax.offline.bench import TIMINGS, run_bench
+from kapitsa_jax.offline.limits import Limits, measure_limits
+from kapitsa_jax.offline.results import HEADER, Result
+from kapitsa_jax.offline.roofline import Costs, Roofline
+from kapitsa_jax.offline.traces import Trace, read_traces
+from kapitsa_jax.offline.workload import ACCELERATOR_SIZES, CPU_SIZES, SIZE_HELP, Sizes
+
+_TIMED = ("limits", *TIMINGS)
+_ALL = (*_TIMED, "trace")
+
+for _name in (
+    *(field.name for field in dataclasses.fields(ModelOptions)),
+    "host_cache_gib",
+    "disk_cache_gib",
+):
+    flags.declare_key_flag(_name)
+_SECTIONS = flags.DEFINE_list(
+    "sections",
+    None,
+    f"Any of {', '.join(_ALL)}, or all. Default: trace if --trace is given, otherwise the rest.",
+)
+_TRACE = flags.DEFINE_multi_string(
+    "trace", [], "A Claude Code or Mooncake trace to replay, or a folder of them."
+)
+_TRACE_REQUESTS = flags.DEFINE_integer(
+    "trace_requests", None, "Replay only this many requests of each file.", lower_bound=1
+)
+_JSON = flags.DEFINE_bool("json", False, "Print JSON, and the table on standard error.")
+_SIZES = {
+    name: flags.DEFINE_integer(name, None, text, lower_bound=1) for name, text in SIZE_HELP.items()
+}
+
+
+def main(arguments: list[str]) -> None:
+    if arguments and not _TRACE.value:
+        raise StartupError(f"kapitsa bench takes only flags, and {arguments[0]} is not one.")
+    # A shell makes `--trace a.json b.json` of `--trace *.json`.
+    sections, traces = _sections(), _traces([*_TRACE.value, *arguments])
+    model = engine_flags.model_options("tiny-hybrid")
+    find_source(model.model, model.revision)  # A wrong name is told before anything is measured.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Runs the clean-up.
+    with _scratch_tiers() as tiers:
+        report = _measure(model, tiers, sections, traces)
+    if _JSON.value:
+        print(json.dumps(report, indent=2))
+    if report["same_bits"] is False:
+        sys.exit("kapitsa: The bits differ from a cold run's; the promise does not hold here.")
+
+
+def _sections() -> list[str]:
+    default = ["trace"] if _TRACE.value else ["all"]
+    chosen = _SECTIONS.value or default
+    if unknown := [name for name in chosen if name not in (*_ALL, "all")]:
+        raise StartupError(f"Unknown section {unknown[0]!r}. The sections are {', '.join(_ALL)}.")
+    if "trace" in chosen and not _TRACE.value:
+        raise StartupError("The trace section needs --trace.")
+    if "all" in chosen:
+        return list(_ALL)
+    if _TRACE.value and "trace" not in chosen:
+        raise StartupError("--trace is given, but --sections leaves out trace.")
+    return chosen
+
+
+def _traces(names: list[str]) -> list[Trace]:
+    if "" in names:
+        raise StartupError("--trace needs a file or a folder.")
+    return [
+        dataclasses.replace(trace, requests=trace.requests[: _TRACE_REQUESTS.value])
+        for trace in read_traces(Path(name).expanduser() for name in names)
+    ]
+
+
+@contextlib.contextmanager
+def _scratch_tiers() -> Iterator[TierOptions]:
+    tiers = dataclasses.replace(engine_flags.tier_options(), shutdown_seconds=0)
+    if tiers.cache_dir is None:
+        yield tiers
+        return
+    parent = tiers.cache_dir if engine_flags.CACHE_DIR.present else Path(tempfile.gettempdir())
+    try:
+        parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(prefix="kapitsa-bench-", dir=parent)
+    except OSError as error:
+        raise StartupError(f"Cannot make a folder in {parent}: {error.strerror}.") from error
+    with scratch as folder:
+        yield dataclasses.replace(tiers, cache_dir=Path(folder))
+
+
+def _measure(
+    model: ModelOptions, tiers: TierOptions, sections: list[str], traces: list[Trace]
+) -> dict[str, Any]:
+    limits = measure_limits(model.dtype, tiers.cache_dir) if "limits" in sections else Limits()
+    start = time.perf_counter()
+    with contextlib.closing(open_model(model, tiers)) as engine:
+        start_up = time.perf_counter() - start
+        device: Any = engine.device
+        costs = Costs(**{f.name: getattr(device.costs, f.name) for f in dataclasses.fields(Costs)})
+        roofline = Roofline(costs, limits)
+        _say(f"{device.description}; started in {start_up:.1f} s\n\n{HEADER}")
+        results = _show(roofline.limit_results())
+        results += _show(run_bench(engine, roofline, _sizes(engine), sections, traces))
+    checks = [result.same_bits for result in results if result.same_bits is not None]
+    return {
+        "description": str(device.description),
+        "start_up_seconds": start_up,
+        **dataclasses.asdict(roofline),
+        "same_bits": all(checks) if checks else None,
+        "results": [dataclasses.asdict(result) for result in results],
+    }
+
+
+def _sizes(engine: Engine) -> Sizes:
+    defaults = CPU_SIZES if engine.capacity.shares_host_memory else ACCELERATOR_SIZES
+    given = {name: flag.value for name, flag in _SIZES.items() if flag.value is not None}
+    return dataclasses.replace(defaults, **given)
+
+
+def _show(results: Iterable[Result]) -> list[Result]:
+    shown = []
+    for result in results:
+        _say(result.line())
+        shown.append(result)
+    return shown
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr if _JSON.value else sys.stdout, flush=True)

@@ -1,0 +1,37 @@
+"""Runs the chosen sections of the bench on one engine."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+from kapitsa_jax.engine.core import Engine
+from kapitsa_jax.offline.follow_up import time_follow_up
+from kapitsa_jax.offline.replay import replay_traces
+from kapitsa_jax.offline.results import Result
+from kapitsa_jax.offline.roofline import Roofline
+from kapitsa_jax.offline.stopwatch import Stopwatch
+from kapitsa_jax.offline.timings import time_batch, time_decode, time_prefill
+from kapitsa_jax.offline.traces import Trace
+from kapitsa_jax.offline.workload import Sizes
+
+# In the order run. The follow-up moves the whole cache down, so it runs while that is small.
+TIMINGS = ("follow_up", "prefill", "decode", "batch")
+
+
+def run_bench(
+    engine: Engine,
+    roofline: Roofline,
+    sizes: Sizes,
+    sections: Collection[str],
+    traces: Sequence[Trace] = (),
+) -> Iterator[Result]:
+    """Gives each result as soon as it is known. The engine's cache must be empty."""
+    watch = Stopwatch(engine)
+    if "follow_up" in sections:
+        yield from time_follow_up(watch, roofline, sizes)
+    if "prefill" in sections:
+        yield time_prefill(watch, roofline, sizes)
+    if "decode" in sections:
+        yield time_decode(watch, roofline, sizes)
+    if "batch" in sections:
+        yield time_batch(watch, roofline, sizes)
+    if traces:
+        yield from replay_traces(watch, traces)
