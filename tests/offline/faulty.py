@@ -1,0 +1,41 @@
+"""Stand-in devices that break the promise by one bit of a log-probability."""
+
+import dataclasses
+import math
+
+from kapitsa_jax.engine.device import Result
+from tests.standin import StandIn
+
+
+class _Nudged:
+    def __init__(self, step):
+        self.ready = step.ready
+        self._step = step
+
+    def results(self):
+        tokens = [result.token for result in self._step.results()]
+        return [
+            Result(dataclasses.replace(t, logprob=math.nextafter(t.logprob, 1))) for t in tokens
+        ]
+
+
+class OffInACrowd(StandIn):
+    def decode(self, rows):
+        step = super().decode(rows)
+        return _Nudged(step) if len(rows) > 1 else step
+
+
+class OffWhenRestored(StandIn):
+    restored = False
+
+    def assign(self, *arguments):
+        self.restored = False
+        super().assign(*arguments)
+
+    def restore(self, *arguments):
+        self.restored = True
+        super().restore(*arguments)
+
+    def decode(self, rows):
+        step = super().decode(rows)
+        return _Nudged(step) if self.restored else step
