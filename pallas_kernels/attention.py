@@ -1,0 +1,397 @@
+"""Causal attention over paged keys and values.
+
+The pool is [pages, planes, GRID, size]. A layer owns `2 * kv_heads` planes from `plane` on: its
+keys, then its values. Keys are walked in blocks at absolute positions, and a masked key adds
+exactly nothing, whatever its row of the pool holds.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import GRID, hopper
+from pallas_kernels.hopper import WGMMA, Ref, block
+from pallas_kernels.tiles import EXACT, scan_tiles
+from pallas_kernels.work import Chunks, Rows, token_positions
+
+# The decode kernel deals pages out in turn to this many partial sums, added first to last.
+SPLITS = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Heads:
+    """The columns of a layer's projection: queries, keys, values and, if gated, output gates."""
+
+    query: int
+    kv: int
+    size: int
+    gated: bool
+
+    @property
+    def group(self) -> int:
+        return self.query // self.kv
+
+    @property
+    def gate(self) -> int:
+        """The head at which the gates start."""
+        return self.query + 2 * self.kv
+
+    @property
+    def log2_scale(self) -> float:
+        return math.log2(math.e) / math.sqrt(self.size)
+
+
+def attend(
+    rotated: jax.Array,
+    projected: jax.Array,
+    pool: jax.Array,
+    plane: jax.Array,
+    work: Rows | Chunks,
+    heads: Heads,
+) -> tuple[jax.Array, jax.Array]:
+    """Writes the step's keys and values to the pool, then attends.
+
+    rotated: [rows, (query + kv) * size]. projected: [rows, any]. plane: int32[1].
+    Returns [rows, query * size] and the pool.
+    """
+    pool = _write(rotated, projected, pool, plane, work, heads)
+    if not work.form.mosaic:
+        return _attend_xla(rotated, projected, pool, plane, work, heads), pool
+    if isinstance(work, Chunks):
+        return _prefill_kernel(rotated, projected, pool, plane, work, heads), pool
+    sums, weights = _decode_kernel(rotated, pool, plane, work, heads)
+    return _combine_kernel(sums, weights, projected, work, heads), pool
+
+
+def _write(
+    rotated: jax.Array,
+    projected: jax.Array,
+    pool: jax.Array,
+    plane: jax.Array,
+    work: Rows | Chunks,
+    heads: Heads,
+) -> jax.Array:
+    rows, (pages, planes, _, size) = len(rotated), pool.shape
+    keys = rotated[:, heads.query * size :]
+    values = projected[:, (heads.query + heads.kv) * size : heads.gate * size]
+    new = lax.bitcast_convert_type(jnp.concatenate([keys, values], axis=1), pool.dtype)
+    position = token_positions(work)
+    page = work.pages[jnp.repeat(work.slot, rows // len(work.slot)), position // GRID]
+    page = jnp.where(jnp.arange(rows) < work.live, page, pages)
+    tile = page[:, None] * planes + plane + jnp.arange(2 * heads.kv)
+    index = tile * GRID + position[:, None] % GRID
+    flat = pool.reshape(-1, size).at[index.reshape(-1)]
+    return flat.set(new.reshape(-1, size), mode="drop", unique_indices=True).reshape(pool.shape)
+
+
+def _attend_xla(
+    rotated: jax.Array,
+    projected: jax.Array,
+    pool: jax.Array,
+    plane: jax.Array,
+    work: Rows | Chunks,
+    heads: Heads,
+) -> jax.Array:
+    height, width = GRID if work.prefill else 1, heads.query * heads.size
+    span, dtype = work.form.key_pages * GRID, rotated.dtype
+
+    def dot(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
+        return jnp.einsum(spec, a, b, precision=EXACT, preferred_element_type=jnp.float32)
+
+    def tile(_: None, i: jax.Array, rotated: jax.Array, projected: jax.Array) -> Any:
+        q = rotated[:, :width].reshape(height, heads.kv, heads.group, heads.size)
+        q = q.transpose(1, 0, 2, 3).reshape(heads.kv, -1, heads.size)
+        position = jnp.repeat(work.position[i] + jnp.arange(height), heads.group)
+
+        def walk(j: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            top, mass, total = carry
+            numbers = jnp.minimum(j * span + jnp.arange(0, span, GRID), position[-1]) // GRID
+            planes = plane + jnp.arange(2 * heads.kv)
+            held = pool[work.pages[work.slot[i], numbers][None], planes[:, None]]
+            k, v = lax.bitcast_convert_type(held, dtype).reshape(2, heads.kv, span, heads.size)
+            key = j * span + jnp.arange(span)
+            v = jnp.where(key[:, None] <= position[-1], v, 0)
+            score = dot("hqd,hkd->hqk", q, k) * heads.size**-0.5
+            score = jnp.where(key <= position[:, None], score, -jnp.inf)
+            new_top = jnp.maximum(top, score.max(-1, keepdims=True))
+            fade, weight = jnp.exp(top - new_top), jnp.exp(score - new_top)
+            mass = mass * fade + weight.sum(-1, keepdims=True)
+            return new_top, mass, total * fade + dot("hqk,hkd->hqd", weight.astype(dtype), v)
+
+        zeros = jnp.zeros((*q.shape[:2], 1), jnp.float32)
+        start = (zeros - jnp.inf, zeros, jnp.zeros(q.shape, jnp.float32))
+        _top, mass, total = lax.fori_loop(0, position[-1] // span + 1, walk, start)
+        out = (total / mass).reshape(heads.kv, height, -1).transpose(1, 0, 2).reshape(height, -1)
+        if heads.gated:
+            gate = projected[:, heads.gate * heads.size :][:, :width]
+            out *= jax.nn.sigmoid(gate.astype(jnp.float32))
+        return None, out.astype(dtype)
+
+    return scan_tiles(tile, None, work.live, height, rotated, projected)[1]
+
+
+def _prefill_kernel(
+    rotated: jax.Array,
+    projected: jax.Array,
+    pool: jax.Array,
+    plane: jax.Array,
+    work: Chunks,
+    heads: Heads,
+) -> jax.Array:
+    """A block takes one chunk through its pages for two query heads that share a key head."""
+    size, chunks, stages = heads.size, len(work.slot), 2
+    team = 2 if heads.group % 2 == 0 else 1
+
+    def attention(
+        live: Ref,
+        slots: Ref,
+        positions: Ref,
+        pages: Ref,
+        plane: Ref,
+        rotated: Ref,
+        projected: Ref,
+        pool: Ref,
+        out: Ref,
+        qs: Ref,
+        kv: tuple[Ref, Ref],
+        own: Ref,
+        full: tuple[Ref, Ref],
+        empty: tuple[Ref, Ref],
+    ) -> None:
+        hopper.follow(work.form)
+        chunk = chunks - 1 - lax.axis_index("chunk")  # The longest walks start first.
+        warpgroup, first_head = lax.axis_index("warpgroup"), lax.axis_index("team") * team
+        last = hopper.div(positions[chunk], GRID)
+
+        def load() -> None:
+            slot, keys = slots[chunk], plane[0] + hopper.div(first_head, heads.group)
+
+            @pl.loop(0, last + 1)
+            def _(turn: jax.Array) -> None:
+                page = pages[slot, turn]
+                for side in (0, 1):
+                    stage = hopper.await_room(empty[side], turn, stages)
+                    source = pool.at[page, keys + side * heads.kv]
+                    plgpu.copy_gmem_to_smem(source, kv[side].at[stage], full[side].at[stage])
+
+            for side in (0, 1):
+                hopper.drain(empty[side], last + 1, stages)
+
+        def walk(turn: jax.Array, carry: Any, diagonal: bool = False) -> Any:
+            top, mass, total = carry
+            stage = hopper.rem(turn, stages)
+            plgpu.barrier_wait(full[0].at[stage])
+            score = hopper.product(qs.at[warpgroup], kv[0].at[stage].transpose((1, 0)))
+            plgpu.barrier_arrive(empty[0].at[stage])
+            if diagonal:
+                seen = hopper.iota(score.shape, 1) <= hopper.iota(score.shape, 0)
+                score = jnp.where(seen, score, -jnp.inf)
+            new_top = jnp.maximum(top, score.max(axis=1) * heads.log2_scale)
+            fade = jnp.exp2(top - new_top)
+            weight = jnp.exp2(score * heads.log2_scale - hopper.per_row(new_top, score))
+            mass = mass * fade + weight.sum(axis=1)
+            total *= hopper.per_row(fade, total)
+            plgpu.barrier_wait(full[1].at[stage])
+            total = hopper.accumulate(total, weight.astype(qs.dtype), kv[1].at[stage])
+            plgpu.barrier_arrive(empty[1].at[stage])
+            return new_top, mass, total
+
+        def compute() -> None:
+            head, mine = first_head + warpgroup, qs.at[warpgroup]
+
+            def fetch(source: Ref, head: jax.Array) -> None:
+                tile = source.at[block(chunk, GRID), block(head, size)]
+                plgpu.copy_gmem_to_smem(tile, mine, own.at[warpgroup])
+                plgpu.barrier_wait(own.at[warpgroup])
+
+            fetch(rotated, head)
+            start = (
+                hopper.filled((GRID,), -math.inf, WGMMA.reduce(1)),
+                hopper.filled((GRID,), 0, WGMMA.reduce(1)),
+                hopper.filled((GRID, size), 0, WGMMA),
+            )
+            _, mass, total = walk(last, lax.fori_loop(0, last, walk, start), diagonal=True)
+            total *= hopper.per_row(1.0 / mass, total)
+            if heads.gated:
+                fetch(projected, heads.gate + head)
+            for left in range(0, size, 64):
+                value, piece = total[:, left : left + 64], mine.at[:, left : left + 64]
+                if heads.gated:
+                    value *= hopper.sigmoid(hopper.read(piece, WGMMA))
+                piece[...] = value.astype(out.dtype)
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(mine, out.at[block(chunk, GRID), block(head, size)])
+            plgpu.wait_smem_to_gmem(0)
+
+        wanted = chunk * GRID < live[0]
+
+        @pl.when(warpgroup == team)
+        def _() -> None:
+            plgpu.set_max_registers(40, action="decrease")
+            pl.when(wanted)(load)
+
+        @pl.when(warpgroup < team)
+        def _() -> None:
+            plgpu.set_max_registers(232, action="increase")
+            pl.when(wanted)(compute)
+
+    scratch = {
+        "qs": hopper.operand((team, GRID, size)),
+        "kv": (hopper.operand((stages, GRID, size)),) * 2,
+        "own": plgpu.Barrier(num_barriers=team),
+        "full": (plgpu.Barrier(num_barriers=stages),) * 2,
+        "empty": (plgpu.Barrier(num_arrivals=team, num_barriers=stages),) * 2,
+    }
+    out = jax.ShapeDtypeStruct((len(rotated), heads.query * size), rotated.dtype)
+    grid = {"chunk": chunks, "team": heads.query // team}
+    return hopper.launch(attention, work.form, out, grid, scratch, warpgroups=3)(
+        work.live, work.slot, work.position, work.pages, plane, rotated, projected, pool
+    )
+
+
+def _decode_kernel(
+    rotated: jax.Array, pool: jax.Array, plane: jax.Array, work: Rows, heads: Heads
+) -> tuple[jax.Array, jax.Array]:
+    """Each split's weighted mean of values and the log2 of its weight, for a group of heads.
+
+    Keys are the tensor cores' left operand, so the few query heads need padding only to 8.
+    """
+    rows, size, stages = len(rotated), heads.size, 2
+    group = pl.cdiv(heads.group, 8) * 8
+    queries = rotated[:, : heads.query * size].reshape(rows, heads.kv, heads.group, size)
+    queries = jnp.pad(queries, ((0, 0), (0, 0), (0, group - heads.group), (0, 0)))
+
+    def attention(
+        live: Ref,
+        slots: Ref,
+        positions: Ref,
+        pages: Ref,
+        plane: Ref,
+        queries: Ref,
+        pool: Ref,
+        sums: Ref,
+        weights: Ref,
+        qs: Ref,
+        kv: tuple[Ref, Ref],
+        ps: Ref,
+        sum_out: Ref,
+        weight_out: Ref,
+        own: Ref,
+        full: Ref,
+    ) -> None:
+        hopper.follow(work.form)
+        row, head, split = (lax.axis_index(axis) for axis in ("row", "head", "split"))
+        position, slot, keys = positions[row], slots[row], plane[0] + head
+        turns = hopper.div(hopper.div(position, GRID) + SPLITS - split, SPLITS)
+
+        def load(turn: Any) -> None:
+            @pl.when(turn < turns)
+            def _() -> None:
+                page, stage = pages[slot, turn * SPLITS + split], hopper.rem(turn, stages)
+                for side in (0, 1):
+                    source = pool.at[page, keys + side * heads.kv]
+                    plgpu.copy_gmem_to_smem(source, kv[side].at[stage], full.at[stage])
+
+        def walk(turn: jax.Array, carry: Any) -> Any:
+            top, mass, total = carry
+            stage, newest = hopper.rem(turn, stages), position - (turn * SPLITS + split) * GRID
+            values = kv[1].at[stage]
+            plgpu.barrier_wait(full.at[stage])
+
+            @pl.when(newest < GRID - 1)
+            def _() -> None:  # The rest of the last page is stale, and 0 times NaN is NaN.
+                held = plgpu.load(values, layout=WGMMA)
+                values[...] = jnp.where(hopper.iota(held.shape, 0) <= newest, held, 0)
+
+            score = hopper.product(kv[0].at[stage], qs.transpose((1, 0))) * heads.log2_scale
+            score = jnp.where(hopper.iota(score.shape, 0) <= newest, score, -jnp.inf)
+            new_top = jnp.maximum(top, score.max(axis=0))
+            fade = jnp.exp2(top - new_top)
+            weight = jnp.exp2(score - hopper.per_column(new_top, score))
+            hopper.write_transposed(ps, weight)
+            plgpu.commit_smem()
+            mass = mass * hopper.per_column(fade, mass) + weight
+            total *= hopper.per_column(fade, total)
+            total += hopper.product(values.transpose((1, 0)), ps.transpose((1, 0)))
+            load(turn + stages)
+            return new_top, mass, total
+
+        @pl.when((row < live[0]) & (turns > 0))
+        def _() -> None:
+            plgpu.copy_gmem_to_smem(queries.at[row, head], qs, own)
+            for turn in range(stages):
+                load(jnp.int32(turn))
+            plgpu.barrier_wait(own)
+            start = (
+                hopper.filled((group,), -math.inf, WGMMA.reduce(0)),
+                hopper.filled((GRID, group), 0, WGMMA),
+                hopper.filled((size, group), 0, WGMMA),
+            )
+            top, mass, total = lax.fori_loop(0, turns, walk, start)
+            mass = mass.sum(axis=0)
+            hopper.write_transposed(sum_out, total * hopper.per_column(1.0 / mass, total))
+            weight_out[...] = top + jnp.log(mass) * math.log2(math.e)
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(sum_out, sums.at[row, head, split])
+            plgpu.copy_smem_to_gmem(weight_out, weights.at[row, head, split])
+            plgpu.wait_smem_to_gmem(0)
+
+    scratch = {
+        "qs": hopper.operand((group, size)),
+        "kv": (hopper.operand((stages, GRID, size)),) * 2,
+        "ps": hopper.operand((group, GRID)),
+        "sum_out": hopper.operand((group, size), jnp.float32),
+        "weight_out": hopper.plain((group,)),
+        "own": plgpu.Barrier(),
+        "full": plgpu.Barrier(num_arrivals=2, num_barriers=stages),
+    }
+    out = (
+        jax.ShapeDtypeStruct((rows, heads.kv, SPLITS, group, size), jnp.float32),
+        jax.ShapeDtypeStruct((rows, heads.kv, SPLITS, group), jnp.float32),
+    )
+    grid = {"row": rows, "head": heads.kv, "split": SPLITS}
+    return hopper.launch(attention, work.form, out, grid, scratch)(
+        work.live, work.slot, work.position, work.pages, plane, queries, pool
+    )
+
+
+def _combine_kernel(
+    sums: jax.Array, weights: jax.Array, projected: jax.Array, work: Rows, heads: Heads
+) -> jax.Array:
+    size = heads.size
+    layout = hopper.flat_layout(size)
+
+    def combine(positions: Ref, sums: Ref, weights: Ref, projected: Ref, out: Ref) -> None:
+        hopper.follow(work.form)
+        row, head = lax.axis_index("row"), lax.axis_index("head")
+        kv, member = hopper.div(head, heads.group), hopper.rem(head, heads.group)
+        used = [split * GRID <= positions[row] for split in range(SPLITS)]
+        logs = [
+            jnp.where(used[split], weights[row, kv, split, member], -jnp.inf)
+            for split in range(SPLITS)
+        ]
+        top = logs[0]
+        for log in logs[1:]:
+            top = jnp.maximum(top, log)
+        mass, total = jnp.float32(0), hopper.filled((size,), 0, layout)
+        for split in range(SPLITS):
+            weight = jnp.exp2(logs[split] - top)
+            part = hopper.read(sums.at[row, kv, split, member], layout)
+            total += hopper.zero_unless(used[split], part) * weight
+            mass += weight
+        total *= 1.0 / mass
+        if heads.gated:
+            gate = hopper.read(projected.at[row, block(heads.gate + head, size)], layout)
+            total *= hopper.sigmoid(gate)
+        out[row, block(head, size)] = total.astype(out.dtype)
+
+    out = jax.ShapeDtypeStruct((len(sums), heads.query * size), projected.dtype)
+    return hopper.launch(combine, work.form, out, {"row": len(sums), "head": heads.query})(
+        work.position, sums, weights, projected
+    )

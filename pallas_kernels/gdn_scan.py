@@ -1,0 +1,295 @@
+"""The chunked scan of Gated DeltaNet over packed sequences.
+
+Chunks lie on each sequence's own grid and are computed alike wherever they stand in the step. With
+g the running sum of the log decays in a chunk and S the state before it:
+
+    fade[i, j] = exp(g[i] - g[j]) for j <= i
+    solve      = inverse(1 + beta[i] * (k @ k.T) * fade, below the diagonal) * beta[j]
+    update     = solve @ (v - exp(g) * (k @ S.T))
+    out        = exp(g) * (q @ S.T) + ((q @ k.T) * fade) @ update
+    S          = exp(g[-1]) * S + (exp(g[-1] - g) * update).T @ k
+
+The inverse doubles its diagonal blocks, from 2 to GRID, which is as stable as substitution and
+runs on the tensor cores. Padding has beta = 0 and no decay, so it leaves the state as it is.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import GRID, gdn, hopper
+from pallas_kernels.gdn import Heads, Weights
+from pallas_kernels.hopper import WGMMA, Ref, block
+from pallas_kernels.tiles import EXACT, pinned, scan_tiles
+from pallas_kernels.work import Chunks
+
+_LEVELS = (2, 4, 8, 16, 32)
+
+
+def chunk_gates(
+    projected: jax.Array, weights: Weights, work: Chunks, heads: Heads
+) -> tuple[jax.Array, jax.Array]:
+    """beta and g, each f32[rows, value]. g is summed by doubling, a fixed tree for each token."""
+    real = (jnp.arange(GRID) < work.length[:, None]).reshape(-1, 1)
+
+    def per_token(ba: jax.Array, real: jax.Array) -> Any:
+        return [jnp.where(real, gate, 0) for gate in gdn.gates(ba, weights)]
+
+    def running_sum(log_decay: jax.Array) -> jax.Array:
+        total = log_decay.reshape(-1, GRID, heads.value)
+        for shift in (1, *_LEVELS):
+            total += jnp.pad(total[:, :-shift], ((0, 0), (shift, 0), (0, 0)))
+        return total.reshape(log_decay.shape)
+
+    beta, log_decay = pinned(per_token, work, projected[:, heads.b :][:, : 2 * heads.value], real)
+    return beta, pinned(running_sum, work, log_decay)
+
+
+def scan(
+    mixed: jax.Array, beta: jax.Array, g: jax.Array, rec: jax.Array, work: Chunks, heads: Heads
+) -> tuple[jax.Array, jax.Array]:
+    """mixed: q, k and v as [rows, mixed, size]. Returns [rows, value, size] and the new `rec`."""
+    if not work.form.mosaic:
+        return _scan_xla(mixed, beta, g, rec, work, heads)
+    rows = len(mixed)
+    mixed = mixed.reshape(rows, -1)
+    gates = jnp.stack([beta, g]).reshape(2, -1, GRID, heads.value).transpose(1, 3, 0, 2)
+    out, rec = _scan_kernel(mixed, *_solve_kernel(mixed, gates, work, heads), rec, work, heads)
+    return out.reshape(rows, heads.value, heads.size), rec
+
+
+def _scan_xla(
+    mixed: jax.Array, beta: jax.Array, g: jax.Array, rec: jax.Array, work: Chunks, heads: Heads
+) -> tuple[jax.Array, jax.Array]:
+    row, column = jnp.arange(GRID)[:, None], jnp.arange(GRID)
+
+    def dot(a: jax.Array, b: jax.Array) -> jax.Array:
+        return jnp.matmul(a, b, precision=EXACT)
+
+    def chunk(carry: Any, i: jax.Array, mixed: jax.Array, beta: jax.Array, g: jax.Array) -> Any:
+        rec, held = carry
+        saved = jnp.where(work.position[i] > 0, rec[work.slot[i]], 0)
+        held = jnp.where(work.first[i] > 0, saved, held)
+        q, k, v = (x.swapaxes(0, 1) for x in gdn.split(mixed.astype(jnp.float32), heads))
+        beta, g = beta.T[..., None], g.T[..., None]
+        fade = jnp.exp(jnp.where(column <= row, g - g.mT, -jnp.inf))
+        lower = jnp.where(column < row, beta * dot(k, k.mT) * fade, 0)
+        inverse = jnp.eye(GRID) - jnp.where(row ^ column == 1, lower, 0)
+        for level in _LEVELS:
+            corner = (row ^ column) // level == 1
+            inverse -= jnp.where(corner, dot(dot(inverse, lower), inverse), 0)
+        update = dot(inverse, beta * (v - jnp.exp(g) * dot(k, held.mT)))
+        out = jnp.exp(g) * dot(q, held.mT) + dot(dot(q, k.mT) * fade, update)
+        held = jnp.exp(g[:, -1:]) * held + dot((jnp.exp(g[:, -1:] - g) * update).mT, k)
+        held = lax.optimization_barrier(held)
+        rec = rec.at[jnp.where(work.sink[i] >= 0, work.sink[i], len(rec))].set(held, mode="drop")
+        return (rec, held), out.swapaxes(0, 1).astype(mixed.dtype)
+
+    start = (rec, jnp.zeros(rec.shape[1:], rec.dtype))
+    (rec, _), out = scan_tiles(chunk, start, work.live, GRID, mixed, beta, g)
+    return out, rec
+
+
+def _solve_kernel(
+    mixed: jax.Array, gates: jax.Array, work: Chunks, heads: Heads
+) -> tuple[jax.Array, jax.Array]:
+    """All that does not depend on the state, for every chunk and head at once.
+
+    Returns `solve` and `(q @ k.T) * fade` as [chunks, value, 2 * GRID, GRID], and exp(g) and
+    exp(g[-1] - g) as f32[chunks, value, 2 * GRID].
+    """
+    chunks, size, square = len(gates), heads.size, (GRID, GRID)
+
+    def gdn_solve(
+        live: Ref,
+        mixed: Ref,
+        gates: Ref,
+        squares: Ref,
+        decays: Ref,
+        qk: Ref,
+        halves: Ref,
+        staged: Ref,
+        decay_out: Ref,
+        full: Ref,
+    ) -> None:
+        hopper.follow(work.form)
+        chunk, head = lax.axis_index("chunk"), lax.axis_index("head")
+
+        @pl.when(chunk * GRID < live[0])
+        def _() -> None:
+            for i in (0, 1):
+                key = i * heads.key + hopper.div(head, heads.group)
+                source = mixed.at[block(chunk, GRID), block(key, size)]
+                plgpu.copy_gmem_to_smem(source, qk.at[block(i, GRID)], full)
+            own = gates.at[chunk, head]
+            beta, g = (hopper.read(own.at[i], WGMMA.reduce(1)) for i in (0, 1))
+            decay_out[:GRID] = jnp.exp(g)
+            decay_out[GRID:] = jnp.exp(own[1, GRID - 1] - g)
+            plgpu.barrier_wait(full)
+            both = hopper.product(qk, qk.at[GRID:].transpose((1, 0)))
+            qs, ks = both[:GRID], both[GRID:]
+            row, column = hopper.iota(square, 0), hopper.iota(square, 1)
+            gap = hopper.per_row(g, qs) - hopper.per_column(
+                hopper.read(own.at[1], WGMMA.reduce(0)), qs
+            )
+            fade = jnp.exp(jnp.where(column <= row, gap, -jnp.inf))
+            staged[GRID:] = (qs * fade).astype(staged.dtype)
+
+            # Entries are at most 1, so float16 is safe, and has three more bits than bfloat16.
+            lower = jnp.where(column < row, hopper.per_row(beta, ks) * ks * fade, 0.0)
+            halves[0] = lower.astype(jnp.float16)
+            apart = row ^ column
+            inverse = jnp.where(apart == 0, 1.0, jnp.where(apart == 1, -lower, 0.0))
+            for level in _LEVELS:
+                narrow = inverse.astype(jnp.float16)
+                halves[1] = narrow
+                plgpu.commit_smem()
+                left = hopper.product(narrow, halves.at[0]).astype(jnp.float16)
+                corner = (apart & -level) == level
+                inverse = jnp.where(corner, -hopper.product(left, halves.at[1]), inverse)
+            inverse *= hopper.per_column(hopper.read(own.at[0], WGMMA.reduce(0)), inverse)
+            staged[:GRID] = inverse.astype(staged.dtype)
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(staged, squares.at[chunk, head])
+            plgpu.copy_smem_to_gmem(decay_out, decays.at[chunk, head])
+            plgpu.wait_smem_to_gmem(0)
+
+    scratch = {
+        "qk": hopper.operand((2 * GRID, size)),
+        "halves": hopper.operand((2, *square), jnp.float16),
+        "staged": hopper.operand((2 * GRID, GRID)),
+        "decay_out": hopper.plain((2 * GRID,)),
+        "full": plgpu.Barrier(num_arrivals=2),
+    }
+    out = (
+        jax.ShapeDtypeStruct((chunks, heads.value, 2 * GRID, GRID), mixed.dtype),
+        jax.ShapeDtypeStruct((chunks, heads.value, 2 * GRID), jnp.float32),
+    )
+    grid = {"chunk": chunks, "head": heads.value}
+    return hopper.launch(gdn_solve, work.form, out, grid, scratch)(work.live, mixed, gates)
+
+
+def _scan_kernel(
+    mixed: jax.Array,
+    squares: jax.Array,
+    decays: jax.Array,
+    rec: jax.Array,
+    work: Chunks,
+    heads: Heads,
+) -> tuple[jax.Array, jax.Array]:
+    """A block carries 64 rows of one head's state through every chunk, in registers.
+
+    Everything is transposed, so that the state and what follows from it are left operands.
+    """
+    size, height, stages = heads.size, 64, 3
+    pieces = size // height
+
+    def gdn_scan(
+        live: Ref,
+        slots: Ref,
+        positions: Ref,
+        firsts: Ref,
+        sinks: Ref,
+        mixed: Ref,
+        squares: Ref,
+        decays: Ref,
+        rec: Ref,
+        out: Ref,
+        qk: Ref,
+        vs: Ref,
+        solved: Ref,
+        faded: Ref,
+        staged: Ref,
+        full: Ref,
+        empty: Ref,
+    ) -> None:
+        hopper.follow(work.form)
+        head, piece = lax.axis_index("head"), lax.axis_index("piece")
+        chunks, warpgroup = hopper.div(live[0], GRID), lax.axis_index("warpgroup")
+
+        def load(chunk: jax.Array) -> None:
+            stage, key = hopper.await_room(empty, chunk, stages), hopper.div(head, heads.group)
+            tokens = mixed.at[block(chunk, GRID)]
+            for source, to in (
+                (tokens.at[:, block(key, size)], qk.at[stage, :GRID]),
+                (tokens.at[:, block(heads.key + key, size)], qk.at[stage, GRID:]),
+                (tokens.at[:, block((2 * heads.key + head) * pieces + piece, height)], vs.at[stage]),
+                (squares.at[chunk, head], solved.at[stage]),
+                (decays.at[chunk, head], faded.at[stage]),
+            ):
+                plgpu.copy_gmem_to_smem(source, to, full.at[stage])
+
+        def resume(chunk: jax.Array) -> jax.Array:
+            saved = hopper.read(rec.at[slots[chunk], head, block(piece, height)], WGMMA)
+            return hopper.zero_unless(positions[chunk] > 0, saved)
+
+        def advance(chunk: jax.Array, carry: Any) -> Any:
+            held, first = carry
+            # Read a turn early, these are there by the time they are needed.
+            sink, next_first = sinks[chunk], firsts[jnp.minimum(chunk + 1, chunks - 1)]
+            held = lax.cond(first > 0, lambda: resume(chunk), lambda: held)
+            stage = hopper.rem(chunk, stages)
+            dtype = qk.dtype
+            solve, within = (solved.at[stage, block(i, GRID)].transpose((1, 0)) for i in (0, 1))
+            narrow = held.astype(dtype)
+            plgpu.barrier_wait(full.at[stage])
+            both = hopper.product(narrow, qk.at[stage].transpose((1, 0)))
+            o, known = both[:, :GRID], both[:, GRID:]
+            since, until = (
+                hopper.per_column(hopper.read(faded.at[stage, block(i, GRID)], WGMMA.reduce(0)), o)
+                for i in (0, 1)
+            )
+            values = vs.at[stage].transpose((1, 0))
+            update = hopper.product(values, solve, (-known * since).astype(dtype), solve)
+            o = hopper.accumulate(o * since, update.astype(dtype), within)
+            held = hopper.accumulate(
+                held * faded[stage, GRID - 1], (update * until).astype(dtype), qk.at[stage, GRID:]
+            )
+            plgpu.barrier_arrive(empty.at[stage])
+            mine = staged.at[hopper.rem(chunk, 2)]
+            plgpu.wait_smem_to_gmem(1, wait_read_only=True)
+            hopper.write_transposed(mine, o)
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(
+                mine, out.at[block(chunk, GRID), block(head * pieces + piece, height)]
+            )
+
+            @pl.when(sink >= 0)
+            def _() -> None:
+                rec[sink, head, block(piece, height)] = held
+
+            return held, next_first
+
+        @pl.when(warpgroup == 1)
+        def _() -> None:
+            pl.loop(0, chunks)(load)
+            hopper.drain(empty, chunks, stages)
+
+        @pl.when(warpgroup == 0)
+        def _() -> None:
+            lax.fori_loop(0, chunks, advance, (hopper.filled((height, size), 0, WGMMA), firsts[0]))
+            plgpu.wait_smem_to_gmem(0)
+
+    scratch = {
+        "qk": hopper.operand((stages, 2 * GRID, size)),
+        "vs": hopper.operand((stages, GRID, height)),
+        "solved": hopper.operand((stages, 2 * GRID, GRID)),
+        "faded": hopper.plain((stages, 2 * GRID)),
+        "staged": hopper.operand((2, GRID, height)),
+        "full": plgpu.Barrier(num_arrivals=5, num_barriers=stages),
+        "empty": plgpu.Barrier(num_barriers=stages),
+    }
+    state = jax.new_ref(rec)
+    out = hopper.launch(
+        gdn_scan,
+        work.form,
+        jax.ShapeDtypeStruct((len(mixed), heads.value * size), mixed.dtype),
+        {"head": heads.value, "piece": pieces},
+        scratch,
+        warpgroups=2,
+    )(work.live, work.slot, work.position, work.first, work.sink, mixed, squares, decays, state)
+    return out, jax.freeze(state)

@@ -1,0 +1,283 @@
+"""Row-invariant matrix products, `x @ weight.T`.
+
+K is walked from first to last in one float32 accumulator, so tile sizes move no bit. Only
+`project_parts` in a decode step splits K, at places that depend on the weight's shape alone.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import hopper
+from pallas_kernels.hopper import Ref, block
+from pallas_kernels.tiles import EXACT, map_tiles
+from pallas_kernels.work import Work
+
+# Gate and up rows alternate in groups of this many, so that one tile holds both.
+GROUP = 64
+
+
+def interleave(gate: jax.Array, up: jax.Array) -> jax.Array:
+    """Packs two [n, k] weights as the [2n, k] one that `project_gated` takes."""
+    n, k = gate.shape
+    group = math.gcd(n, GROUP)
+    return jnp.stack([gate.reshape(-1, group, k), up.reshape(-1, group, k)], 1).reshape(-1, k)
+
+
+def project(x: jax.Array, weight: jax.Array, work: Work, dtype: Any = None) -> jax.Array:
+    """[rows, k] and [n, k] give [rows, n], in the type of `x` unless told."""
+    dtype = dtype or x.dtype
+    if not work.form.mosaic:
+        return map_tiles(lambda x: _dot(x, weight).astype(dtype), work, x)
+    return _kernel(x, weight, work, dtype, gated=False)
+
+
+def project_gated(x: jax.Array, weight: jax.Array, work: Work) -> jax.Array:
+    """`silu(x @ gate.T) * (x @ up.T)`: [rows, k] and [2n, k] give [rows, n]."""
+    if work.form.mosaic:
+        return _kernel(x, weight, work, x.dtype, gated=True)
+    group = math.gcd(weight.shape[0] // 2, GROUP)
+
+    def tile(x: jax.Array) -> jax.Array:
+        gate, up = jnp.unstack(_dot(x, weight).reshape(len(x), -1, 2, group), axis=2)
+        return (jax.nn.silu(gate) * up).reshape(len(x), -1).astype(x.dtype)
+
+    return map_tiles(tile, work, x)
+
+
+def project_parts(x: jax.Array, weight: jax.Array, work: Work) -> jax.Array:
+    """[rows, k] and [n, k] give the [rows, parts, n] partial sums that `add_norm` takes."""
+    if work.prefill or not work.form.mosaic:
+        return project(x, weight, work)[:, None]
+    tiles = narrow_tiles(len(x), *weight.shape, gated=False, split=True)
+    out = narrow_kernel(x, weight, work, jnp.float32, False, tiles)
+    return out.reshape(len(x), tiles.parts, -1)
+
+
+def _dot(x: jax.Array, weight: jax.Array) -> jax.Array:
+    return jnp.einsum("rk,nk->rn", x, weight, precision=EXACT, preferred_element_type=jnp.float32)
+
+
+def _kernel(x: jax.Array, weight: jax.Array, work: Work, dtype: Any, gated: bool) -> jax.Array:
+    if work.prefill:
+        wide = wide_tiles(len(x), len(weight), gated, work.form.cores)
+        return wide_kernel(x, weight, work, dtype, gated, wide)
+    narrow = narrow_tiles(len(x), *weight.shape, gated=gated, split=False)
+    return narrow_kernel(x, weight, work, dtype, gated, narrow)
+
+
+@dataclasses.dataclass(frozen=True)
+class WideTiles:
+    rows: int  # Of a block; each of its two computing warpgroups takes half.
+    columns: int
+    band: int = 2048  # Rows that go through all columns together, so that they stay in L2.
+
+
+# The tiles on offer, each with its measured rate relative to the best.
+_WIDE = {
+    WideTiles(128, 256): 1.0,
+    WideTiles(256, 160): 1.0,
+    WideTiles(256, 128): 0.98,
+    WideTiles(128, 160): 0.88,
+    WideTiles(128, 128): 0.82,
+    WideTiles(128, 64): 0.55,
+}
+
+
+def wide_tiles(rows: int, n: int, gated: bool, cores: int) -> WideTiles:
+    """The tiles that finish soonest, counting the cores that idle in the last wave."""
+
+    def time(tiles: WideTiles) -> float:
+        waves = pl.cdiv((rows // tiles.rows) * (n // tiles.columns), cores)
+        return waves * tiles.rows * tiles.columns / _WIDE[tiles]
+
+    def fits(tiles: WideTiles) -> bool:
+        whole_pairs = not gated or tiles.columns % (2 * GROUP) == 0
+        return rows % tiles.rows == 0 and n % tiles.columns == 0 and whole_pairs
+
+    return min(filter(fits, _WIDE), key=time)
+
+
+def wide_kernel(
+    x: jax.Array, weight: jax.Array, work: Work, dtype: Any, gated: bool, tiles: WideTiles
+) -> jax.Array:
+    """For many rows: persistent blocks, each one warpgroup that loads and two that compute."""
+    (rows, k), n = x.shape, len(weight)
+    depth, half = 64, tiles.rows // 2
+    steps, across, cores = k // depth, n // tiles.columns, work.form.cores
+    piece = math.gcd(tiles.columns, 64)  # Columns that leave at a time.
+    out_columns = tiles.columns // 2 if gated else tiles.columns
+    staging = 2 * 2 * 64 * piece * jnp.dtype(dtype).itemsize
+    stages = min(6, (hopper.SHARED_BYTES - staging) // (2 * depth * (tiles.rows + tiles.columns)))
+    band = tiles.band // tiles.rows
+
+    def matmul(
+        live: Ref, x: Ref, weight: Ref, out: Ref, xs: Ref, ws: Ref, outs: Ref, full: Ref, empty: Ref
+    ) -> None:
+        hopper.follow(work.form)
+        core, warpgroup = lax.axis_index("core"), lax.axis_index("warpgroup")
+        down = hopper.div(live[0] + (tiles.rows - 1), tiles.rows)
+        turns = hopper.div(down * across + (cores - 1) - core, cores)
+
+        def place(turn: jax.Array) -> tuple[jax.Array, jax.Array]:
+            index = turn * cores + core
+            top = hopper.div(index, band * across) * band
+            height, within = jnp.minimum(down - top, band), hopper.rem(index, band * across)
+            return top + hopper.rem(within, height), hopper.div(within, height)
+
+        def load(turn: jax.Array) -> None:
+            i, j = place(turn)
+
+            @pl.loop(0, steps)
+            def _(step: jax.Array) -> None:
+                stage = hopper.await_room(empty, turn * steps + step, stages)
+                for source, to in (
+                    (x.at[block(i, tiles.rows), block(step, depth)], xs),
+                    (weight.at[block(j, tiles.columns), block(step, depth)], ws),
+                ):
+                    plgpu.copy_gmem_to_smem(source, to.at[stage], full.at[stage])
+
+        def multiply(turn: jax.Array, accumulator: Ref) -> jax.Array:
+            def release(step: Any) -> None:
+                plgpu.barrier_arrive(empty.at[hopper.rem(turn * steps + step, stages)])
+
+            @pl.loop(0, steps)
+            def _(step: jax.Array) -> None:
+                stage = hopper.rem(turn * steps + step, stages)
+                plgpu.barrier_wait(full.at[stage])
+                plgpu.wgmma(
+                    accumulator,
+                    xs.at[stage, block(warpgroup, half)],
+                    ws.at[stage].transpose((1, 0)),
+                )
+                plgpu.wgmma_wait(1)
+                pl.when(step > 0)(lambda: release(step - 1))
+
+            total = accumulator[...]
+            release(steps - 1)
+            return total
+
+        def compute(turn: jax.Array) -> None:
+            i, j = place(turn)
+            total = pl.run_scoped(
+                lambda accumulator: multiply(turn, accumulator),
+                plgpu.ACC((half, tiles.columns), jnp.float32),
+            )
+            pieces = [(r, c) for r in range(0, half, 64) for c in range(0, out_columns, piece)]
+            for count, (r, c) in enumerate(pieces):
+                if gated:
+                    gate = total[r : r + 64, 2 * c : 2 * c + GROUP]
+                    value = hopper.silu(gate) * total[r : r + 64, 2 * c + GROUP : 2 * (c + GROUP)]
+                else:
+                    value = total[r : r + 64, c : c + piece]
+                staged = outs.at[warpgroup, count % 2]
+                plgpu.wait_smem_to_gmem(min(count, 1), wait_read_only=True)
+                staged[...] = value.astype(dtype)
+                plgpu.commit_smem()
+                top, left = i * tiles.rows + warpgroup * half + r, j * out_columns + c
+                plgpu.copy_smem_to_gmem(staged, out.at[pl.ds(top, 64), pl.ds(left, piece)])
+
+        @pl.when(warpgroup == 2)
+        def _() -> None:
+            plgpu.set_max_registers(40, action="decrease")
+            pl.loop(0, turns)(load)
+            hopper.drain(empty, turns * steps, stages)
+
+        @pl.when(warpgroup < 2)
+        def _() -> None:
+            plgpu.set_max_registers(232, action="increase")
+            pl.loop(0, turns)(compute)
+            plgpu.wait_smem_to_gmem(0)
+
+    scratch = {
+        "xs": hopper.operand((stages, tiles.rows, depth)),
+        "ws": hopper.operand((stages, tiles.columns, depth)),
+        "outs": hopper.operand((2, 2, 64, piece), dtype),
+        "full": plgpu.Barrier(num_arrivals=2, num_barriers=stages),
+        "empty": plgpu.Barrier(num_arrivals=2, num_barriers=stages),
+    }
+    out = jax.ShapeDtypeStruct((rows, across * out_columns), dtype)
+    return hopper.launch(matmul, work.form, out, {"core": cores}, scratch, warpgroups=3)(
+        work.live, x, weight
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class NarrowTiles:
+    depth: int
+    stages: int
+    parts: int = 1
+
+
+def narrow_tiles(rows: int, n: int, k: int, *, gated: bool, split: bool) -> NarrowTiles:
+    """Tiles that keep enough of the weight in flight to fill the memory bus."""
+    parts = 1
+    while split and parts * n // GROUP < 128 and k % (2 * parts * 128) == 0:
+        parts *= 2
+    depth = math.gcd(k // parts, 64 if gated else 128)
+    return NarrowTiles(depth, 4, parts)
+
+
+def narrow_kernel(
+    x: jax.Array, weight: jax.Array, work: Work, dtype: Any, gated: bool, tiles: NarrowTiles
+) -> jax.Array:
+    """For few rows: each block streams `GROUP` weight rows, as the tensor cores' left operand."""
+    (rows, k), n = x.shape, len(weight)
+    height = 2 * GROUP if gated else GROUP
+    steps = k // tiles.parts // tiles.depth
+    stages = min(tiles.stages, steps)
+
+    def matmul(x: Ref, weight: Ref, out: Ref, xs: Ref, ws: Ref, staged: Ref, full: Ref) -> None:
+        tile, part = lax.axis_index("tile"), lax.axis_index("part")
+
+        def load_weight(step: Any, stage: Any) -> None:
+            source = weight.at[block(tile, height), block(part * steps + step, tiles.depth)]
+            plgpu.copy_gmem_to_smem(source, ws.at[stage], full.at[stage])
+
+        def load_x(step: Any, stage: Any) -> None:
+            source = x.at[:, block(part * steps + step, tiles.depth)]
+            plgpu.copy_gmem_to_smem(source, xs.at[stage], full.at[stage])
+
+        def multiply(accumulator: Ref) -> jax.Array:
+            @pl.loop(0, steps)
+            def _(step: jax.Array) -> None:
+                stage = hopper.rem(step, stages)
+                plgpu.barrier_wait(full.at[stage])
+                plgpu.wgmma(accumulator, ws.at[stage], xs.at[stage].transpose((1, 0)))
+                plgpu.wgmma_wait(0)
+
+                @pl.when(step + stages < steps)
+                def _() -> None:
+                    load_weight(step + stages, stage)
+                    load_x(step + stages, stage)
+
+            return accumulator[...]
+
+        for stage in range(stages):
+            load_weight(stage, stage)
+        hopper.follow(work.form)
+        for stage in range(stages):
+            load_x(stage, stage)
+        total = pl.run_scoped(multiply, plgpu.ACC((height, rows), jnp.float32))
+        if gated:
+            total = hopper.silu(total[:GROUP]) * total[GROUP:]
+        hopper.write_transposed(staged, total)
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(staged, out.at[:, block(part * (n // height) + tile, GROUP)])
+        plgpu.wait_smem_to_gmem(0)
+
+    scratch = {
+        "xs": hopper.operand((stages, rows, tiles.depth)),
+        "ws": hopper.operand((stages, height, tiles.depth)),
+        "staged": hopper.operand((rows, GROUP), dtype),
+        "full": plgpu.Barrier(num_arrivals=2, num_barriers=stages),
+    }
+    out = jax.ShapeDtypeStruct((rows, tiles.parts * n // height * GROUP), dtype)
+    grid = {"tile": n // height, "part": tiles.parts}
+    return hopper.launch(matmul, work.form, out, grid, scratch)(x, weight)

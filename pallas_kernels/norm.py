@@ -1,0 +1,120 @@
+"""RMS norms. A row's squares are added in an order that depends on its width alone."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels import hopper
+from pallas_kernels.hopper import Ref
+from pallas_kernels.tiles import map_tiles
+from pallas_kernels.work import Work
+
+
+def rms(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
+    """The plain norm over the last axis, in float32, for use inside a tile."""
+    x = x.astype(jnp.float32)
+    return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * scale
+
+
+def add_norm(
+    stream: jax.Array, parts: jax.Array, scale: jax.Array, work: Work, eps: float
+) -> tuple[jax.Array, jax.Array]:
+    """Adds a block's output to the residual stream; returns the new stream and its norm.
+
+    stream: [rows, width]. parts: [rows, parts, width], added first to last. scale: f32[width].
+    The stream is rounded to its own type before the norm reads it.
+    """
+    if work.form.mosaic:
+        return _add_norm_kernel(stream, parts, scale, work, eps)
+
+    def tile(stream: jax.Array, parts: jax.Array) -> tuple[jax.Array, jax.Array]:
+        total = stream.astype(jnp.float32)
+        for part in jnp.unstack(parts, axis=1):
+            total += part
+        return total.astype(stream.dtype), rms(_rounded(total, stream.dtype), scale, eps).astype(
+            stream.dtype
+        )
+
+    return map_tiles(tile, work, stream, parts)
+
+
+def _rounded(x: jax.Array, dtype: jnp.dtype) -> jax.Array:
+    # XLA may drop a pair of conversions, but never this.
+    return lax.reduce_precision(x, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
+
+
+def _add_norm_kernel(
+    stream: jax.Array, parts: jax.Array, scale: jax.Array, work: Work, eps: float
+) -> tuple[jax.Array, jax.Array]:
+    rows, width = stream.shape
+    layout = hopper.flat_layout(width)
+
+    def add_norm(live: Ref, stream: Ref, parts: Ref, scale: Ref, added: Ref, out: Ref) -> None:
+        row = lax.axis_index("row")
+        weights = hopper.read(scale, layout)
+        hopper.follow(work.form)
+
+        def compute() -> None:
+            total = hopper.read(stream.at[row], layout)
+            for part in range(parts.shape[1]):
+                total += hopper.read(parts.at[row, part], layout)
+            rounded = total.astype(stream.dtype)
+            added[row] = rounded
+            x = rounded.astype(jnp.float32)
+            factor = lax.rsqrt(jnp.sum(x * x) * (1 / width) + eps)
+            out[row] = (x * factor * weights).astype(out.dtype)
+
+        # For a few rows, looking at `live` first would take longer than the dead rows do.
+        if work.prefill:
+            pl.when(row < live[0])(compute)
+        else:
+            compute()
+
+    out = jax.ShapeDtypeStruct(stream.shape, stream.dtype)
+    return hopper.launch(add_norm, work.form, (out, out), {"row": rows})(
+        work.live, stream, parts, scale
+    )
+
+
+def gated_norm(
+    x: jax.Array, projected: jax.Array, gate_head: int, scale: jax.Array, work: Work, eps: float
+) -> jax.Array:
+    """The norm of each head of `x`, times the SiLU of its gate.
+
+    x: [rows, heads, size]. The gates are `heads` heads of `projected` [rows, any], from column
+    `gate_head * size` on. Returns [rows, heads * size].
+    """
+    rows, heads, size = x.shape
+    if work.form.mosaic:
+        gates = projected.reshape(rows, -1, size)
+        return _gated_norm_kernel(x, gates, gate_head, scale, work, eps).reshape(rows, -1)
+
+    def tile(x: jax.Array, projected: jax.Array) -> jax.Array:
+        gate = projected[:, gate_head * size : (gate_head + heads) * size].astype(jnp.float32)
+        return (rms(x, scale, eps).reshape(gate.shape) * jax.nn.silu(gate)).astype(projected.dtype)
+
+    return map_tiles(tile, work, x, projected)
+
+
+def _gated_norm_kernel(
+    x: jax.Array, gates: jax.Array, gate_head: int, scale: jax.Array, work: Work, eps: float
+) -> jax.Array:
+    rows, heads, size = x.shape
+    layout = hopper.row_layout()
+
+    def gated_norm(live: Ref, x: Ref, gates: Ref, scale: Ref, out: Ref) -> None:
+        row = lax.axis_index("row")
+        weights = hopper.read(scale, layout.reduce(0))
+        hopper.follow(work.form)
+
+        @pl.when(row < live[0])
+        def _() -> None:
+            value = hopper.read(x.at[row], layout)
+            gate = hopper.read(gates.at[row, pl.ds(gate_head, heads)], layout)
+            factor = lax.rsqrt(jnp.sum(value * value, axis=1) * (1 / size) + eps)
+            value *= hopper.per_row(factor, value) * hopper.per_column(weights, value)
+            out[row] = (value * hopper.silu(gate)).astype(out.dtype)
+
+    out = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    return hopper.launch(gated_norm, work.form, out, {"row": rows})(work.live, x, gates, scale)

@@ -1,0 +1,90 @@
+"""Norm and rotary embedding of query and key heads.
+
+Column c of a head turns with column c + size / 2. A model that rotates only part of a head
+orders its weights to match and gives the other pairs the frequency 0.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels import GRID, hopper
+from pallas_kernels.hopper import Ref, block
+from pallas_kernels.norm import rms
+from pallas_kernels.tiles import map_tiles, pinned
+from pallas_kernels.work import Work
+
+
+def angles(positions: jax.Array, frequencies: jax.Array, work: Work) -> tuple[jax.Array, jax.Array]:
+    """The cosines and sines, f32[rows, size / 2], for int32[rows] and f32[size / 2]."""
+
+    def tile(positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+        angle = positions[:, None].astype(jnp.float32) * frequencies
+        return jnp.cos(angle), jnp.sin(angle)
+
+    return pinned(tile, work, positions)
+
+
+def rotate(
+    projected: jax.Array,
+    cos: jax.Array,
+    sin: jax.Array,
+    scales: jax.Array,
+    work: Work,
+    eps: float | None,
+) -> jax.Array:
+    """Norms (unless `eps` is None) and rotates the first heads of `projected` [rows, any].
+
+    scales: f32[heads, size]. Returns [rows, heads * size]. A head's squares are added in an
+    order that depends on its size alone.
+    """
+    if work.form.mosaic:
+        return _kernel(projected, cos, sin, scales, work, eps)
+    heads, size = scales.shape
+
+    def tile(projected: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+        x = projected[:, : heads * size].reshape(-1, heads, size).astype(jnp.float32)
+        a, b = jnp.split(x if eps is None else rms(x, scales, eps), 2, axis=-1)
+        cos, sin = cos[:, None], sin[:, None]
+        turned = jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
+        return turned.reshape(len(x), -1).astype(projected.dtype)
+
+    return map_tiles(tile, work, projected, cos, sin)
+
+
+def _kernel(
+    projected: jax.Array,
+    cos: jax.Array,
+    sin: jax.Array,
+    scales: jax.Array,
+    work: Work,
+    eps: float | None,
+) -> jax.Array:
+    rows, (heads, size) = len(projected), scales.shape
+    half, height = size // 2, GRID // 2 if work.prefill else 8
+    layout = hopper.row_layout(lanes=16, vector=min(4, half // 16))
+
+    def rotary(live: Ref, projected: Ref, cos: Ref, sin: Ref, scales: Ref, out: Ref) -> None:
+        tile, head = lax.axis_index("tile"), lax.axis_index("head")
+        hopper.follow(work.form)
+
+        @pl.when(tile * height < live[0])
+        def _() -> None:
+            here = block(tile, height)
+            a, b = (hopper.read(projected.at[here, block(2 * head + i, half)], layout) for i in (0, 1))
+            c, s = hopper.read(cos.at[here], layout), hopper.read(sin.at[here], layout)
+            if eps is not None:
+                factor = lax.rsqrt(jnp.sum(a * a + b * b, axis=1) * (1 / size) + eps)
+                first, second = (
+                    hopper.read(scales.at[head, block(i, half)], layout.reduce(0)) for i in (0, 1)
+                )
+                a *= hopper.per_row(factor, a) * hopper.per_column(first, a)
+                b *= hopper.per_row(factor, b) * hopper.per_column(second, b)
+            turned = jnp.concatenate([a * c - b * s, b * c + a * s], axis=1)
+            out[here, block(head, size)] = turned.astype(out.dtype)
+
+    out = jax.ShapeDtypeStruct((rows, heads * size), projected.dtype)
+    return hopper.launch(rotary, work.form, out, {"tile": rows // height, "head": heads})(
+        work.live, projected, cos, sin, scales
+    )

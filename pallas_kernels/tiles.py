@@ -1,0 +1,55 @@
+"""How the XLA forms keep their bits: each runs as a loop over tiles of one fixed shape.
+
+The number of turns is data, so XLA can neither unroll the loop nor fuse across its edge, and the
+body is the same program whatever the size of the step. Dead rows cost nothing.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.work import Work
+
+EXACT = lax.Precision.HIGHEST
+
+
+def scan_tiles(
+    body: Callable[..., tuple[Any, Any]], carry: Any, live: jax.Array, tile: int, *arrays: Any
+) -> tuple[Any, Any]:
+    """Folds `body(carry, index, *tiles) -> (carry, tiles)` over the tiles that hold live rows."""
+    rows = jax.tree.leaves(arrays)[0].shape[0]
+    if rows % tile:
+        raise ValueError(f"{rows} rows are no whole number of tiles of {tile}.")
+
+    def run(carry: Any, index: jax.Array) -> tuple[Any, Any]:
+        tiles = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, index * tile, tile), arrays)
+        index, tiles = lax.optimization_barrier((index, tiles))
+        carry, results = body(carry, index, *tiles)
+        return carry, lax.optimization_barrier(results)
+
+    def turn(index: jax.Array, state: tuple[Any, Any]) -> tuple[Any, Any]:
+        carry, results = run(state[0], index)
+        return carry, jax.tree.map(
+            lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, index * tile, 0),
+            state[1],
+            results,
+        )
+
+    _, shapes = jax.eval_shape(run, carry, jnp.int32(0))
+    blank = jax.tree.map(lambda s: jnp.zeros((rows, *s.shape[1:]), s.dtype), shapes)
+    return lax.fori_loop(0, (live[0] + tile - 1) // tile, turn, (carry, blank))
+
+
+def map_tiles(body: Callable[..., Any], work: Work, *arrays: Any) -> Any:
+    """Applies a row-wise `body` to each tile."""
+    return scan_tiles(lambda _, __, *t: (None, body(*t)), None, work.live, work.tile, *arrays)[1]
+
+
+def pinned(body: Callable[..., Any], work: Work, *arrays: Any) -> Any:
+    """Applies a row-wise `body` that has no floating-point reduction, in either form."""
+    if not work.form.mosaic:
+        return map_tiles(body, work, *arrays)
+    return lax.optimization_barrier(body(*lax.optimization_barrier(arrays)))

@@ -1,0 +1,176 @@
+"""Small inputs for every op. A case maps a form to the op's live results."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_kernels import GRID, attention, gdn, gdn_conv, gdn_scan, gdn_step, matmul, norm, rotary
+from pallas_kernels.work import Chunks, Rows
+
+BF16 = jnp.bfloat16
+GDN = gdn.Heads(key=4, value=8, size=128)
+CASES = {}
+
+
+def case(**variants):
+    def register(function):
+        for name, arguments in variants.items():
+            CASES[f"{function.__name__}-{name}"] = lambda form, a=arguments: function(form, *a)
+        return function
+
+    return register
+
+
+def normal(seed, *shape, dtype=BF16, scale=1.0):
+    return jnp.asarray(np.random.default_rng(seed).normal(size=shape) * scale, dtype)
+
+
+def ints(*values):
+    return jnp.array(values, jnp.int32)
+
+
+def page_table():
+    return jnp.asarray(np.random.default_rng(0).permutation(60).reshape(3, 20), jnp.int32)
+
+
+def chunks(form):
+    """A fresh span with a checkpoint inside, a resumed two-token span, and a dead chunk."""
+    return Chunks(
+        live=ints(3 * GRID),
+        form=form,
+        slot=ints(1, 1, 0, 0),
+        position=ints(0, 64, 192, 0),
+        pages=page_table(),
+        length=ints(64, 40, 2, 0),
+        first=ints(1, 0, 1, 0),
+        sink=ints(3, 1, 0, -1),
+    )
+
+
+def rows(form):
+    """Rows at the start of a page, within the first page, and past one round of the splits."""
+    return Rows(
+        live=ints(3),
+        form=form,
+        slot=ints(2, 0, 1, 0, 0, 0, 0, 0),
+        position=ints(128, 5, 1150, 0, 0, 0, 0, 0),
+        pages=page_table(),
+    )
+
+
+def step(form, prefill):
+    """The work, its number of rows and how many are live."""
+    return (chunks(form), 4 * GRID, 3 * GRID) if prefill else (rows(form), 8, 3)
+
+
+def activations(seed, height, live, *shape, dtype=BF16):
+    return normal(seed, height, *shape, dtype=dtype).at[live:].set(jnp.nan)
+
+
+BOTH = {"prefill": (True,), "decode": (False,)}
+
+
+@case(**BOTH)
+def project(form, prefill):
+    work, height, live = step(form, prefill)
+    x, weight = activations(0, height, live, 640), normal(1, 384, 640, scale=0.04)
+    return matmul.project(x, weight, work)[:live]
+
+
+@case(**BOTH)
+def project_gated(form, prefill):
+    work, height, live = step(form, prefill)
+    weight = matmul.interleave(normal(1, 128, 384, scale=0.05), normal(2, 128, 384, scale=0.05))
+    return matmul.project_gated(activations(0, height, live, 384), weight, work)[:live]
+
+
+@case(**BOTH)
+def project_and_add_norm(form, prefill):
+    work, height, live = step(form, prefill)
+    if prefill:
+        work, live = work.replace(live=ints(5)), 5
+    x, weight = activations(0, height, live, 512), normal(1, 256, 512, scale=0.04)
+    stream, scale = activations(2, height, live, 256), normal(3, 256, dtype=jnp.float32)
+    added, normed = norm.add_norm(stream, matmul.project_parts(x, weight, work), scale, work, 1e-6)
+    return added[:live], normed[:live]
+
+
+@case(prefill=())
+def gated_norm(form):
+    work = chunks(form).replace(live=ints(5))
+    x, projected = normal(0, GRID, 8, 128), normal(1, GRID, 13 * 128)
+    return norm.gated_norm(x, projected, 4, normal(2, 128, dtype=jnp.float32), work, 1e-6)[:5]
+
+
+@case(prefill=(True, 256, 1e-6), decode=(False, 256, 1e-6), plain=(False, 128, None))
+def rotate(form, prefill, size, eps):
+    work, height, live = step(form, prefill)
+    frequencies = jnp.asarray(np.geomspace(1, 1e-4, size // 2), jnp.float32)
+    cos, sin = rotary.angles(jnp.arange(height) * 37, frequencies, work)
+    scales = normal(1, 3, size, dtype=jnp.float32)
+    return rotary.rotate(activations(0, height, live, 4 * size), cos, sin, scales, work, eps)[:live]
+
+
+@case(
+    prefill=(True, attention.Heads(4, 2, 256, True)),
+    prefill_plain=(True, attention.Heads(3, 1, 128, False)),
+    decode=(False, attention.Heads(4, 2, 256, True)),
+    decode_plain=(False, attention.Heads(3, 1, 128, False)),
+)
+def attend(form, prefill, heads):
+    work, height, live = step(form, prefill)
+    # Only what lies before each span or row is valid; the rest of the pool is NaN.
+    valid = np.zeros((60, GRID), bool)
+    table = np.random.default_rng(0).permutation(60).reshape(3, 20)
+    for slot, length in {0: 192}.items() if prefill else {2: 128, 0: 5, 1: 1150}.items():
+        position = np.arange(length)
+        valid[table[slot, position // GRID], position % GRID] = True
+    pool = normal(0, 60, 1 + 2 * heads.kv, GRID, heads.size)
+    pool = jnp.where(valid[:, None, :, None], pool, jnp.nan)
+    pool = lax.bitcast_convert_type(pool, form.storage(BF16))
+    rotated = activations(1, height, live, (heads.query + heads.kv) * heads.size)
+    projected = activations(2, height, live, (heads.gate + heads.query) * heads.size)
+    return attention.attend(rotated, projected, pool, ints(1), work, heads)[0][:live]
+
+
+def gdn_inputs(height, live, valid_slots):
+    weights = gdn.Weights(
+        taps=normal(1, gdn.TAPS, GDN.mixed, GDN.size, dtype=jnp.float32, scale=0.5),
+        rate=-jnp.asarray(np.geomspace(0.002, 4, GDN.value), jnp.float32),
+        bias=normal(2, GDN.value, dtype=jnp.float32),
+        scale=normal(3, GDN.size, dtype=jnp.float32),
+    )
+    state = gdn.State(
+        conv=normal(4, 4, gdn.TAPS, GDN.mixed, GDN.size),
+        rec=normal(5, 4, GDN.value, GDN.size, GDN.size, dtype=jnp.float32, scale=0.1),
+    )
+    state = jax.tree.map(lambda leaf: leaf.at[valid_slots:].set(jnp.nan), state)
+    # A shared offset makes the keys alike, which is the hard case for the inverse.
+    projected = activations(0, height, live, GDN.b + 128) + normal(6, GDN.b + 128)
+    return projected, weights, state
+
+
+@case(prefill=())
+def convolve(form):
+    projected, weights, state = gdn_inputs(4 * GRID, 3 * GRID, valid_slots=1)
+    mixed, conv = gdn_conv.convolve(projected, weights.taps, state.conv, chunks(form), GDN)
+    return mixed[: 3 * GRID], conv[ints(0, 1, 3)]
+
+
+@case(prefill=())
+def scan(form):
+    work = chunks(form)
+    projected, weights, state = gdn_inputs(4 * GRID, 3 * GRID, valid_slots=1)
+    x = projected[:, : GDN.mixed * GDN.size].reshape(-1, GDN.mixed, GDN.size)
+    mixed = gdn.mix([x] * gdn.TAPS, weights.taps, GDN).astype(BF16)
+    beta, g = gdn_scan.chunk_gates(projected, weights, work, GDN)
+    out, rec = gdn_scan.scan(mixed, beta, g, state.rec, work, GDN)
+    return out[: 3 * GRID], rec[ints(0, 1, 3)]
+
+
+@case(decode=())
+def recur(form):
+    projected, weights, state = gdn_inputs(8, 3, valid_slots=3)
+    out, state = gdn_step.step(projected, weights, state, rows(form), GDN, 1e-6)
+    return out[:3], state.conv[:3], state.rec[:3]
