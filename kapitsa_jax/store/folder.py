@@ -59,9 +59,15 @@ class Folder:
         """Whether the last change ran to its end, and so left no stray file."""
         return len(stamp) == _STAMP_BYTES and stamp[-1] == _DONE
 
-    def mark(self, *, done: bool) -> None:
+    def try_mark(self, *, done: bool) -> bool:
+        """Renews the stamp. It raises nothing, since a full disk must not prevent deleting."""
         count = next(self._changes).to_bytes(8, "little")
-        self._files.overwrite(self._lock, self._author + count + bytes([_DONE if done else _BEGUN]))
+        stamp = self._author + count + bytes([_DONE if done else _BEGUN])
+        try:
+            self._files.overwrite(self._lock, stamp)
+        except OSError:
+            return False
+        return True
 
     @contextlib.contextmanager
     def locked(self, patience: float) -> Iterator[None]:

@@ -28,7 +28,7 @@ def entry_key(checkpoint: Stored) -> Key:
 
 
 class Catalog:
-    """Belongs to one thread. `delete`, `drop` and `sweep` need the folder's lock."""
+    """Belongs to one thread. What removes files needs the folder's lock."""
 
     def __init__(self, folder: Folder, policy: Policy) -> None:
         self.folder = folder
@@ -38,7 +38,7 @@ class Catalog:
         self.untidy = True  # There may be files that no entry needs.
         self._entries: dict[tuple[Shelf, Key], Stored] = {}
         self._refused: set[tuple[Shelf, Key]] = set()
-        self._orphans: list[Block[Home]] = []
+        self._orphans: list[tuple[Shelf, Kind, Key]] = []  # Files whose entries have gone.
 
     def refresh(self) -> None:
         """Takes in what other processes added and removed."""
@@ -53,7 +53,6 @@ class Catalog:
         for name in gone:
             if name in self._entries:
                 self._forget(self._entries[name])
-        self._orphans.clear()
 
     def add(self, shelf: Shelf, entry: Entry, used: float) -> Stored:
         """Records an entry whose files are all there."""
@@ -76,17 +75,19 @@ class Catalog:
 
     def delete(self, checkpoint: Stored) -> None:
         """Removes an entry, then the files that only it needed."""
-        shelf, key = checkpoint.block.page.shelf, entry_key(checkpoint)
-        shelf.remove(Kind.ENTRY, key)
+        checkpoint.block.page.shelf.remove(Kind.ENTRY, entry_key(checkpoint))
         self._forget(checkpoint)
-        orphans, self._orphans = self._orphans, []
-        if checkpoint.snapshot:
-            shelf.remove(Kind.SNAPSHOT, key)
-        for block in orphans:
-            block.page.shelf.remove(Kind.BLOCK, block.key)
+        self.remove_orphans()
+
+    def remove_orphans(self) -> None:
+        """Whoever removed an entry may have left its files, as a user with `rm` would."""
+        while self._orphans:
+            shelf, kind, key = self._orphans.pop()
+            if not self._needs(shelf, kind, key):
+                shelf.remove(kind, key)
 
     def drop(self, kind: Kind, block_key: Key) -> None:
-        """Removes a damaged block, or the snapshot after it, with the entries that need it."""
+        """Removes a bad block, or the snapshot or entry that ends at it, with all that needs it."""
         block = self.tree.blocks.get(block_key)
         if block is None:
             return
@@ -171,13 +172,16 @@ class Catalog:
         return block
 
     def _forget(self, checkpoint: Stored) -> None:
-        del self._entries[checkpoint.block.page.shelf, entry_key(checkpoint)]
+        shelf, key = checkpoint.block.page.shelf, entry_key(checkpoint)
+        del self._entries[shelf, key]
+        if checkpoint.snapshot:
+            self._orphans.append((shelf, Kind.SNAPSHOT, key))
         self.bytes -= _own_bytes(checkpoint)
         self.tree.remove(checkpoint)
 
     def _pruned(self, block: Block[Home]) -> None:
         self.bytes -= format.pages_file_bytes(1, block.page.page_bytes)
-        self._orphans.append(block)
+        self._orphans.append((block.page.shelf, Kind.BLOCK, block.key))
 
 
 def _is_at(block: Block[Home], entry: Entry) -> bool:

@@ -77,14 +77,21 @@ class Keeper:
         for key in keys:
             if checkpoint := self._catalog.tree.checkpoints.get(key):
                 self._catalog.tree.touch(checkpoint, now)
-                with contextlib.suppress(OSError):
+                try:
                     self._shelf.touch(entry_key(checkpoint), now)
+                except FileNotFoundError:
+                    self.damage.append((Kind.ENTRY, key))
+                except OSError:
+                    pass  # It will look older after a restart, and no more.
 
     def write(self, write: Write) -> bool:
         """Stores an entry with its new files, or counts it as skipped."""
         try:
             with self._changing(_LOCK_SECONDS) as marked:
-                if marked and self._write(write):
+                if not marked:
+                    self._warn("its lock file cannot be written")
+                    self._make_room(0, lambda checkpoint: True)
+                elif self._write(write):
                     return True
         except OSError as error:
             self._warn(error.strerror or str(error))
@@ -187,14 +194,15 @@ class Keeper:
             with self._folder.locked(patience):
                 if not self._folder.is_clean(self._catch_up()):
                     self._catalog.untidy = True
-                marked = self._mark()
+                marked = self._folder.try_mark(done=False)
                 if self._catalog.untidy:
                     self._catalog.sweep()
+                self._catalog.remove_orphans()
                 while self.damage:
                     self._catalog.drop(*self.damage[0])
                     self.damage.popleft()
                 yield marked
-                self._folder.mark(done=True)
+                self._folder.try_mark(done=True)
         except BlockingIOError:
             raise
         except OSError:
@@ -202,13 +210,6 @@ class Keeper:
             raise
         finally:
             self._publish()
-
-    def _mark(self) -> bool:
-        try:
-            self._folder.mark(done=False)
-        except OSError:
-            return False  # A full disk must not stop us from deleting.
-        return True
 
     def _knows(self, stamp: bytes) -> bool:
         return stamp == self._seen or self._folder.is_ours(stamp)
