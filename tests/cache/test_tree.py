@@ -1,0 +1,108 @@
+"""The prefix tree and its eviction order, against a trivial model."""
+
+import hashlib
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kapitsa_jax.cache.eviction import compute_per_byte, least_recently_used
+from kapitsa_jax.cache.keys import hash_prefix, root_key
+from kapitsa_jax.cache.nodes import Usage
+from kapitsa_jax.cache.tree import Tree
+from tests.standin import join, tokens
+
+ROOT = root_key(b"model", "")
+quick = settings(max_examples=150, deadline=None, derandomize=True, database=None)
+paths = st.lists(st.integers(0, 1), min_size=1, max_size=6).map(tuple)
+
+
+def prefix(path):
+    return hash_prefix(ROOT, join(*([symbol] * 64 for symbol in path)))
+
+
+def add(tree, path, used, snapshot=(0, 0), **usage):
+    chain = prefix(path)
+    depth = tree.match(chain.keys, len(path))
+    block = tree.find(chain.keys, depth)
+    for _ in path[depth:]:
+        block = tree.add_block(block, chain, 0)
+    return block.checkpoint or tree.add_checkpoint(block, snapshot, Usage(used=used, **usage))
+
+
+def evict_all(tree, now):
+    order = []
+    while victim := next(tree.victims(now), None):
+        order.append(victim)
+        tree.remove(victim)
+    return order
+
+
+def test_keys_are_the_documented_chain_over_whole_blocks():
+    prompt = tokens(0, 150)
+    first = hashlib.sha256(ROOT + prompt[:64].astype("<i4").tobytes()).digest()
+    second = hashlib.sha256(first + prompt[64:128].astype("<i4").tobytes()).digest()
+    assert hash_prefix(ROOT, prompt).keys == [first, second]
+    assert len({root_key(b"a", "b"), root_key(b"ab", ""), root_key(b"", "ab")}) == 3
+
+
+@quick
+@given(st.lists(st.tuples(st.sampled_from(["add", "add", "remove", "hold", "release"]), paths)))
+def test_the_tree_holds_exactly_what_checkpoints_and_holders_need(operations):
+    tree, checkpoints, held = Tree(least_recently_used), {}, []
+    for now, (operation, path) in enumerate(operations):
+        if operation == "add":
+            checkpoints[path] = add(tree, path, now)
+        elif operation == "remove" and checkpoints:
+            tree.remove(checkpoints.pop(min(checkpoints, key=lambda p: (p < path, p))))
+        elif operation == "hold" and (block := tree.find(prefix(path).keys, len(path))):
+            tree.hold(block)
+            held.append((path, block))
+        elif operation == "release" and held:
+            tree.release(held.pop(len(path) % len(held))[1])
+        pinned = {p[:n] for p, _ in held for n in range(1, len(p) + 1)}
+        needed = pinned | {p[:n] for p in checkpoints for n in range(1, len(p) + 1)}
+        assert (tree.pages, tree.held) == (len(needed) + 2 * len(checkpoints), len(pinned))
+        depths = range(len(path), 0, -1)
+        assert tree.match(prefix(path).keys, 9) == sum(path[:n] in needed for n in depths)
+        along = [checkpoints[path[:n]] for n in depths if path[:n] in checkpoints]
+        assert list(tree.along(prefix(path).keys, 9)) == along
+        by_age = sorted(checkpoints.values(), key=lambda checkpoint: checkpoint.usage.used)
+        assert list(tree.victims(now)) == by_age
+
+
+@quick
+@given(st.lists(st.tuples(st.integers(1, 40), st.integers(0, 600)), min_size=2, max_size=8))
+def test_a_conversation_is_thinned_before_its_newest_checkpoint_goes(turns):
+    tree, path, now = Tree(compute_per_byte), (), 0
+    for blocks, seconds in turns:
+        path, now = path + (0,) * blocks, now + seconds
+        newest = add(tree, path, now, snapshot=(0,) * 25)
+    assert evict_all(tree, now + 1)[-1] is newest
+
+
+def test_a_shared_checkpoint_outlasts_old_ones_that_were_used_later():
+    tree, head = Tree(compute_per_byte), (0,) * 20
+    shared = add(tree, head, used=0)
+    old = add(tree, head + (1,) * 20, used=50)
+    add(tree, head + (1,) * 40, used=60)
+    add(tree, head + (2,) * 40, used=60)
+    order = evict_all(tree, now=100)
+    assert order[0] is old and order[1] is not shared
+
+
+def test_compute_saved_per_byte_outweighs_a_little_age_but_not_a_lot():
+    for long_used, first_to_go in ((80, "short"), (-1000, "long")):
+        tree = Tree(compute_per_byte)
+        both = {
+            "long": add(tree, (0,) * 200, long_used, snapshot=(0,) * 25),
+            "short": add(tree, (1,), 90, snapshot=(0,) * 25),
+        }
+        assert next(tree.victims(100)) is both[first_to_go]
+
+
+def test_the_order_survives_many_touches():
+    tree = Tree(least_recently_used)
+    checkpoints = [add(tree, (symbol,), 0) for symbol in range(5)]
+    for now in range(1000):
+        tree.touch(checkpoints[now * 2 % 5], now)
+    assert list(tree.victims(1000)) == [checkpoints[index] for index in (0, 2, 4, 1, 3)]
