@@ -48,7 +48,7 @@ def test_a_tail_without_an_id_is_never_shared(tmp_path):
 
 
 def test_a_reply_counts_once_and_only_as_far_as_the_next_turn_grows(tmp_path):
-    retried = [*TURNS, (260, 9, [1, 2, 3, 9])]
+    retried = [*TURNS, (400, 9, [1, 2, 3, 4, 5, 9])]
     assert read_trace(claude_code(tmp_path / "t.json", retried)).reply_tokens() == 30 + 70
 
 
