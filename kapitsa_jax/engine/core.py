@@ -37,6 +37,7 @@ class Engine:
         executor: Callable[[int], Executor] = ThreadPoolExecutor,
         policy: Policy = compute_per_byte,
     ) -> None:
+        self.device = device
         self.capacity = device.capacity
         self._namespace = namespace
         self._shutdown_seconds = tiers.shutdown_seconds

@@ -47,7 +47,8 @@ class Seating:
             memory.release(held, sequence.turns)
             return False
         if sequence.reuse is None:
-            sequence.turns = self._cache.turns(keys, plan.depth)
+            turns = self._cache.turns(keys, plan.depth)
+            sequence.turns = 0 if turns is None else turns + (not sequence.request.background)
         self._cache.touch(keys, plan.depth, _hinted(sequence))
         pages = [block.page for block in held.path()] if held else []
         [slot] = self.slots.take(1)

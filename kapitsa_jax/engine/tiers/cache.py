@@ -107,12 +107,12 @@ class Cache:
             return False
         return self.index.worth_waiting(plan, depth, write.bytes)
 
-    def turns(self, keys: Sequence[Key], depth: int) -> int:
-        """How often the conversation that resumes at a depth has come back, this time included."""
+    def turns(self, keys: Sequence[Key], depth: int) -> int | None:
+        """How often the conversation that resumes at a depth has come back; None if it is new."""
         for tree in self._trees():
             if checkpoint := next(tree.along(keys, depth), None):
-                return 0 if checkpoint.shared else checkpoint.usage.turns + 1
-        return 0
+                return None if checkpoint.shared else checkpoint.usage.turns
+        return None
 
     def touch(self, keys: Sequence[Key], depth: int, hinted: Collection[int]) -> None:
         """Refreshes, in every tier, the checkpoints that a prompt resuming at `depth` leans on."""
