@@ -1,0 +1,93 @@
+"""How a server and its engine's process start and end."""
+
+import contextlib
+import signal
+import socket
+import subprocess
+import sys
+import urllib.error
+
+import openai
+import psutil
+import pytest
+
+from tests.server.harness import Server, wait_for
+
+PROMPT = list(range(480))
+
+
+def cached(server):
+    return server.post("/v1/completions", prompt=PROMPT)["usage"]["prompt_tokens_details"][
+        "cached_by_tier"
+    ]
+
+
+def is_gone(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
+def test_a_signal_to_the_whole_group_saves_the_cache(tmp_path, number):
+    with Server(tmp_path) as server:
+        cached(server)
+        assert server.stop(number) == 0
+        assert "Traceback" not in server.log
+        assert cached(server.start()) == {"device": 0, "host": 0, "disk": 448}
+
+
+def test_the_engine_saves_and_ends_when_the_server_is_killed(tmp_path):
+    with Server(tmp_path) as server:
+        cached(server)
+        engine = server.engine
+        server.process.kill()
+        wait_for(lambda: is_gone(engine))
+        assert cached(server.start())["disk"] == 448
+
+
+def test_a_dead_engine_ends_its_streams_and_the_server(tmp_path):
+    with Server(tmp_path) as server:
+        server.say(pause=0.01)
+        options = {"max_tokens": 100_000, "extra_body": {"ignore_eos": True}, "stream": True}
+        stream = server.openai().completions.create(model="any", prompt="Go", **options)
+        server.engine.kill()
+        with pytest.raises(openai.APIError, match="stopping"):
+            list(stream)
+        assert server.process.wait(60) == 1
+        assert server.log.splitlines()[-1].startswith(
+            "kapitsa: The engine's process was ended by SIGKILL"
+        )
+
+
+@pytest.fixture
+def loading(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    server = Server(tmp_path, f"--port={port}", device="never").launch()
+    server.url = f"http://127.0.0.1:{port}"
+    yield server
+    server.stop(signal.SIGKILL)
+
+
+def test_health_is_503_while_loading_and_a_failure_is_one_line(loading, tmp_path):
+    def health():
+        with contextlib.suppress(urllib.error.URLError):
+            return loading.send("/health")[0]
+
+    assert wait_for(health) == loading.send("/v1/completions", {"prompt": "Hi"})[0] == 503
+    (tmp_path / "script.json").unlink()
+    assert loading.process.wait(60) == 1
+    assert loading.log == "kapitsa: The weights are missing.\n"
+
+
+def test_ctrl_c_while_loading_ends_both_processes_quietly(loading):
+    engine = loading.engine
+    assert loading.stop(signal.SIGINT) == 130
+    wait_for(lambda: is_gone(engine))
+    assert loading.log == ""
+
+
+def test_the_http_process_imports_no_jax():
+    code = "import sys, kapitsa_jax.cli.serve; sys.exit('jax' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
