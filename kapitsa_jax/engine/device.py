@@ -19,6 +19,8 @@ from kapitsa_jax.engine.requests import Sampling, Token, Tokens
 
 # One page's bytes in host memory, aligned for direct I/O. Freed with its last reference.
 type HostPage = npt.NDArray[np.uint8]
+# The tokens that may be picked: id i is bit i % 32 of word i // 32.
+type Mask = npt.NDArray[np.uint32]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Span:
     # Tokens to score: the last of them follows the span's last token, and so on backwards.
     # A negative id is skipped.
     scored: Tokens | None = None
+    mask: Mask | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -61,6 +64,7 @@ class Row:
     pages: Sequence[int]  # From position 0 up to and including `position`.
     token: int | None = None  # None feeds the slot's last pick, even before it has been read.
     sample: bool = True  # False replays a known token and leaves the sampler's state alone.
+    mask: Mask | None = None
 
 
 @dataclasses.dataclass(frozen=True)
