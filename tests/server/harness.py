@@ -14,6 +14,8 @@ import psutil
 
 from tests.chat.samples import ROOT
 
+FULL = bool(os.environ.get("KAPITSA_FULL_TESTS"))  # Long tests run at their full size.
+
 _LAUNCHER = ["-c", "from tests.server.launcher import main; main()"]
 
 

@@ -13,6 +13,8 @@ from kapitsa_jax.engine.requests import Token
 class _Reply:
     rest: list | None  # None leaves the picks to the device.
     seed: int
+    prompt: list | None  # Kept only for the journal.
+    start: int | None = None
     last: int | None = None
 
 
@@ -35,11 +37,13 @@ class Scripted:
 
     `replies` maps a cue to a reply's text or ids, and the cue that comes last in the prompt wins.
     Where a mask forbids the script's token, or the script has run out, an allowed one is drawn.
-    `pause` slows each step.
+    `pause` slows each step. If `journal.jsonl` is beside the script, it gets each prompt that is
+    answered, with the position at which the device began to compute it.
     """
 
     def __init__(self, device, model, path):
         self._device, self._model, self._path = device, model, path
+        self._journal = path.with_name("journal.jsonl")
         self._replies = {}
         self._pause = 0
 
@@ -55,11 +59,16 @@ class Scripted:
             reply = replies[max(replies, key=lambda cue: text.rfind(cue) if cue else -0.5)]
             ids = self._model.tokenizer.encode(reply).tolist() if isinstance(reply, str) else reply
             rest = [*ids, min(self._model.stop_tokens)][len(generated) :]
-        self._replies[slot] = _Reply(rest, sampling.seed % 2**32 + sampling.choice + len(generated))
+        seed = sampling.seed % 2**32 + sampling.choice + len(generated)
+        self._replies[slot] = _Reply(
+            rest, seed, prompt.tolist() if self._journal.exists() else None
+        )
         self._device.assign(slot, sampling, prompt, generated)
 
     def prefill(self, spans):
         time.sleep(self._pause)
+        for span in spans:
+            self._note(span)
         return _Step(self._device.prefill(spans), [self._pick(span) for span in spans])
 
     def decode(self, rows):
@@ -71,6 +80,13 @@ class Scripted:
             for row in rows
         ]
         return _Step(self._device.decode(fed), [self._pick(row) for row in rows])
+
+    def _note(self, span):
+        reply = self._replies[span.slot]
+        reply.start = span.start if reply.start is None else reply.start
+        if span.sample and reply.prompt:
+            with self._journal.open("a") as journal:
+                print(json.dumps([reply.prompt, reply.start]), file=journal)
 
     def _pick(self, work):
         if not work.sample:

@@ -1,0 +1,117 @@
+"""The real Claude Code and Codex work through a task, and stay cached through a restart.
+
+No model that could do the task runs here, so the sampled tokens are scripted. The CLIs, the
+template, the engine and the cache are real. So is the device, a tiny hybrid with random weights,
+when KAPITSA_FULL_TESTS is set; otherwise it is the stand-in, which checks the state it is given.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from tests.chat.samples import SHARED, XML_TEMPLATE, write_text_files, xml_call
+from tests.server.harness import FULL, Server
+
+KEY = "sk-test"
+STEPS = 6
+FIRST, SECOND = "Make the first files", "Now make the others"
+
+
+def claude(server, home, prompt, resume):
+    env = {
+        "ANTHROPIC_BASE_URL": server.url,
+        "ANTHROPIC_API_KEY": KEY,
+        "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+        "DISABLE_AUTOUPDATER": "1",
+        "DISABLE_TELEMETRY": "1",
+    }
+    flags = ["--permission-mode=default", "--allowedTools=Bash(echo:*),Bash(tee:*),Edit"]
+    return ["claude", "-p", prompt, *flags, *["--continue"] * resume], env
+
+
+def codex(server, home, prompt, resume):
+    (home / ".codex").mkdir(exist_ok=True)
+    (home / ".codex" / "config.toml").write_text(f"""
+        model = "kapitsa"
+        model_provider = "kapitsa"
+        model_context_window = 131072
+        web_search = "disabled"
+        check_for_update_on_startup = false
+        analytics.enabled = false
+        feedback.enabled = false
+        features.plugins = false
+        features.apps = false
+        sandbox_mode = "danger-full-access"  # The commands are this file's, and CI has no sandbox.
+
+        [model_providers.kapitsa]
+        name = "Kapitsa"
+        base_url = "{server.url}/v1"
+        env_key = "KAPITSA_API_KEY"
+        wire_api = "responses"
+    """)
+    command = ["codex", "exec", "--skip-git-repo-check", *["resume", "--last"] * resume, prompt]
+    return command, {"KAPITSA_API_KEY": KEY}
+
+
+AGENTS = {"claude": (claude, "Bash", "command"), "codex": (codex, "exec_command", "cmd")}
+
+
+def script(tool, argument):
+    """Each command's output is the cue for the next."""
+
+    def step(number):
+        call = xml_call(tool, **{argument: f"echo step-{number} done | tee file-{number}.txt"})
+        return f"File {number} is next.\n</think>\n\nWriting it.\n\n{call}"
+
+    replies = {f"step-{number} done": step(number + 1) for number in range(STEPS)}
+    ends = {f"step-{n} done": "That is all.\n</think>\n\nFinished." for n in (3, STEPS - 1)}
+    return {FIRST: step(0), SECOND: step(4), **replies, **ends}
+
+
+def shared_length(a, b):
+    return len(os.path.commonprefix([a, b]))
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("name", AGENTS)
+def test_an_agent_finishes_its_task_and_stays_cached(name, tmp_path):
+    if not shutil.which(name):
+        pytest.skip(f"needs the {name} command")
+    invocation, tool, argument = AGENTS[name]
+    qwen = SHARED / "templates" / "qwen3_5_think.jinja"
+    model = write_text_files(tmp_path / "model", qwen if qwen.exists() else XML_TEMPLATE)
+    home, work, journal = tmp_path / "home", tmp_path / "work", tmp_path / "journal.jsonl"
+    home.mkdir(), work.mkdir(), journal.touch()
+
+    def run(prompt, resume):
+        command, env = invocation(server, home, prompt, resume)
+        env |= {"PATH": os.environ["PATH"], "HOME": str(home), "SHELL": "/bin/bash"}
+        result = subprocess.run(
+            command, cwd=work, env=env, input="", capture_output=True, text=True
+        )
+        assert result.stdout.strip() == "Finished.", result.stdout + result.stderr
+
+    flags = [f"--model={model}", f"--api_key={KEY}"]
+    with Server(tmp_path, *flags, device="random" if FULL else "standin") as server:
+        server.say(cued=script(tool, argument))
+        run(FIRST, resume=False)
+        server.restart()
+        run(SECOND, resume=True)
+    assert [path.read_text() for path in sorted(work.glob("file-*"))] == [
+        f"step-{n} done\n" for n in range(STEPS)
+    ]
+
+    prompts, starts = zip(*map(json.loads, journal.read_text().splitlines()), strict=True)
+    print(
+        name,
+        "(prompt, computed):",
+        [(len(p), len(p) - s) for p, s in zip(prompts, starts, strict=True)],
+    )
+    assert len(prompts) == STEPS + 2
+    for turn in range(1, len(prompts)):
+        # When the user speaks again, the template drops the reasoning since the first prompt.
+        kept = prompts[0] if turn == 5 else prompts[turn - 1]
+        assert starts[turn] > len(kept) - 128, (turn, shared_length(kept, prompts[turn]))
