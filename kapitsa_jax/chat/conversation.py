@@ -64,6 +64,13 @@ class Conversation:
             return ()
         return tuple(t for t in self.tools if choice.names is None or t.name in choice.names)
 
+    @property
+    def constrains_calls(self) -> bool:
+        """Whether a grammar holds the reply's calls to their schemas."""
+        tools = self.callable_tools
+        forced = self.tool_choice.mode == "required" or self.schema is not None
+        return bool(tools) and (forced or any(tool.strict for tool in tools))
+
 
 def join_turns(messages: Iterable[Message]) -> tuple[Message, ...]:
     """Makes turns of the blocks that some protocols send one by one.

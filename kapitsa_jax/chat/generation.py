@@ -15,7 +15,6 @@ from kapitsa_jax.chat.prompts import Prompt, build_next_prefix, build_prompt
 from kapitsa_jax.chat.replies import Growth, Reply
 from kapitsa_jax.chat.tokenizer import CALL
 from kapitsa_jax.engine.checks import check_request
-from kapitsa_jax.engine.grammar import Vocabulary
 from kapitsa_jax.engine.link import EngineLink, Inbox
 from kapitsa_jax.engine.requests import Request, Sampling, Token
 from kapitsa_jax.errors import RequestError
@@ -124,11 +123,6 @@ class Generator:
         self.link = link
         self._max_queue = max_queue
         self._tasks: set[asyncio.Task[None]] = set()
-        size = link.capacity.vocab_size
-        self._stop_tokens = frozenset(id for id in model.stop_tokens if id < size)
-        link.use_vocabulary(
-            Vocabulary(model.tokenizer.to_json(), size, tuple(sorted(self._stop_tokens)))
-        )
 
     async def prompt(self, conversation: Conversation, salt: str) -> Prompt:
         return await asyncio.to_thread(build_prompt, self.model, conversation, salt)
@@ -141,15 +135,9 @@ class Generator:
         _check_tool_choice(conversation)
         prompt = await self.prompt(conversation, settings.salt)
         grammar = grammars.reply_grammar(self.model, conversation, prompt.reasoning)
-        if grammar is not None and (settings.ignore_eos or not self._stop_tokens):
+        if grammar is not None and (settings.ignore_eos or not self.model.stop_tokens):
             raise RequestError("A schema needs a stop token to end on, so ignore_eos must be off.")
-        syntax = Syntax(
-            reasoning=prompt.reasoning,
-            tools=conversation.callable_tools,
-            parallel=conversation.tool_choice.parallel,
-            constrained=grammars.constrains_calls(conversation),
-            json_content=conversation.schema is not None,
-        )
+        syntax = Syntax.of(conversation, prompt.reasoning)
         if conversation.tools and not syntax.tools:
             settings = self._without_calls(settings)
         generation = self._start([prompt], settings, syntax, grammar)
@@ -181,7 +169,7 @@ class Generator:
             if settings.max_tokens is None
             else min(settings.max_tokens, context),
             sampling=dataclasses.replace(settings.sampling, choice=choice),
-            stop_tokens=frozenset() if settings.ignore_eos else self._stop_tokens,
+            stop_tokens=frozenset() if settings.ignore_eos else self.model.stop_tokens,
             salt=settings.salt,
             stable_length=prompt.stable_length,
             hints=prompt.hints,

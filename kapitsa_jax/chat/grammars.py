@@ -19,15 +19,9 @@ _END_VALUE = f"\n{END_PARAMETER}\n"
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-def constrains_calls(conversation: Conversation) -> bool:
-    tools = conversation.callable_tools
-    forced = conversation.tool_choice.mode == "required" or conversation.schema is not None
-    return bool(tools) and (forced or any(tool.strict for tool in tools))
-
-
 def reply_grammar(model: ChatModel, conversation: Conversation, reasoning: Reasoning) -> str | None:
     """The grammar in llguidance's Lark form, or None if the reply is free."""
-    if conversation.schema is None and not constrains_calls(conversation):
+    if conversation.schema is None and not conversation.constrains_calls:
         return None
     schemas = [conversation.schema, *(tool.parameters for tool in conversation.callable_tools)]
     if (size := len(json.dumps(schemas))) > MAX_SCHEMA_BYTES:

@@ -10,6 +10,7 @@ import tokenizers
 from kapitsa_jax.chat import preset
 from kapitsa_jax.chat.template import Template
 from kapitsa_jax.chat.tokenizer import Tokenizer
+from kapitsa_jax.engine.grammar import Vocabulary
 from kapitsa_jax.engine.requests import Sampling
 from kapitsa_jax.errors import StartupError
 from kapitsa_jax.models.source import Source, read_json
@@ -33,6 +34,11 @@ class ChatModel:
     template: Template | None  # A base model may have none.
     stop_tokens: frozenset[int]
     sampling: Sampling
+
+    def vocabulary(self) -> Vocabulary:
+        """What the engine needs to enforce grammars."""
+        known = sorted(id for id in self.stop_tokens if self.tokenizer.piece(id))
+        return Vocabulary(self.tokenizer.to_json(), tuple(known))
 
 
 def load_chat_model(source: Source, template_file: Path | None = None) -> ChatModel:

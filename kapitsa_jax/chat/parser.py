@@ -4,7 +4,7 @@ import dataclasses
 from typing import Literal
 
 from kapitsa_jax.chat.calls import CallParser
-from kapitsa_jax.chat.conversation import Tool
+from kapitsa_jax.chat.conversation import Conversation, Tool
 from kapitsa_jax.chat.scanner import Scanner, Waits
 from kapitsa_jax.chat.tokenizer import CALL, END_THINK, THINK
 
@@ -21,6 +21,16 @@ class Syntax:
     parallel: bool = True  # If not, the reply ends with its first call.
     constrained: bool = False  # A grammar holds the calls to their schemas.
     json_content: bool = False  # Content is JSON, whose strings may spell any tag.
+
+    @classmethod
+    def of(cls, conversation: Conversation, reasoning: Reasoning) -> "Syntax":
+        return cls(
+            reasoning=reasoning,
+            tools=conversation.callable_tools,
+            parallel=conversation.tool_choice.parallel,
+            constrained=conversation.constrains_calls,
+            json_content=conversation.schema is not None,
+        )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -36,10 +36,10 @@ type Inbox = asyncio.Queue[Output | RequestError | EngineGoneError]
 
 
 class EngineLink:
-    def __init__(self, opener: Callable[[], "Engine"]) -> None:
+    def __init__(self, opener: Callable[[], "Engine"], vocabulary: Vocabulary) -> None:
         """`opener` is pickled, and called in the new process."""
         self.capacity: Capacity
-        self._opener = opener
+        self._opening = wire.Open(opener, vocabulary)
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._process = _spawn(theirs)
@@ -60,13 +60,9 @@ class EngineLink:
     async def start(self) -> None:
         """Returns when the engine is ready, or raises StartupError."""
         reader, self._writer = await asyncio.open_connection(sock=self._socket)
-        self._send(wire.Open(self._opener))
+        self._send(self._opening)
         self._listener = asyncio.create_task(self._listen(reader))
         self.capacity = await self._ready
-
-    def use_vocabulary(self, vocabulary: Vocabulary) -> None:
-        """Must come before any grammar."""
-        self._send(vocabulary)
 
     def submit(self, request: Request, inbox: Inbox, grammar: str | None = None) -> int:
         """Gives the request an id, under which its outputs come to `inbox`."""

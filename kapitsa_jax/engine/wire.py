@@ -21,6 +21,7 @@ class Open:
     """The first message down."""
 
     opener: Callable[[], "Engine"]
+    vocabulary: Vocabulary
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Stats:
     values: dict[str, Any]
 
 
-type Down = Open | Vocabulary | Submit | Cancel | AskStats
+type Down = Open | Submit | Cancel | AskStats
 type Up = Capacity | Failed | list[Output] | Refused | Stats
 
 

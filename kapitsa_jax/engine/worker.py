@@ -10,7 +10,7 @@ import threading
 from typing import TYPE_CHECKING
 
 from kapitsa_jax.engine import wire
-from kapitsa_jax.engine.grammar import Grammars, Vocabulary
+from kapitsa_jax.engine.grammar import Grammars
 from kapitsa_jax.engine.options import ModelOptions, TierOptions
 from kapitsa_jax.errors import RequestError, StartupError
 
@@ -63,10 +63,10 @@ class _Channel:
 
 
 class _Worker:
-    def __init__(self, engine: "Engine", channel: _Channel) -> None:
+    def __init__(self, engine: "Engine", grammars: Grammars, channel: _Channel) -> None:
         self._engine = engine
         self._channel = channel
-        self._grammars: Grammars
+        self._grammars = grammars
 
     def run(self) -> None:
         engine, channel = self._engine, self._channel
@@ -86,8 +86,6 @@ class _Worker:
                 self._engine.cancel(request)
             case wire.AskStats():
                 self._channel.send(wire.Stats(dataclasses.asdict(self._engine.stats)))
-            case Vocabulary():
-                self._grammars = Grammars(message)
 
     def _submit(self, message: wire.Submit) -> None:
         request = message.request
@@ -99,14 +97,14 @@ class _Worker:
             self._channel.send(wire.Refused(request.id, str(error), error.code))
 
 
-def _open(channel: _Channel) -> "Engine":
+def _open(channel: _Channel) -> _Worker:
     messages: list[wire.Down] = []
     while not messages:
         messages = channel.receive(None)
         if channel.closed:
             sys.exit()
     assert isinstance(messages[0], wire.Open)
-    opened = threading.Event()
+    grammars, opened = Grammars(messages[0].vocabulary), threading.Event()
 
     def exit_with_server() -> None:
         # The server sends nothing more until we are ready, so this is the end of its socket.
@@ -116,7 +114,7 @@ def _open(channel: _Channel) -> "Engine":
 
     threading.Thread(target=exit_with_server, daemon=True).start()
     try:
-        return messages[0].opener()
+        return _Worker(messages[0].opener(), grammars, channel)
     finally:
         opened.set()
 
@@ -124,8 +122,8 @@ def _open(channel: _Channel) -> "Engine":
 def main() -> None:
     channel = _Channel(socket.socket(fileno=int(sys.argv[1])))
     try:
-        engine = _open(channel)
+        worker = _open(channel)
     except StartupError as error:
         channel.send(wire.Failed(str(error)))
     else:
-        _Worker(engine, channel).run()
+        worker.run()

@@ -69,7 +69,7 @@ class _Server:
     async def _load(self, find: Callable[[], Source], opener: Callable[[], "Engine"]) -> EngineLink:
         options = self._state.options
         model = await asyncio.to_thread(lambda: load_chat_model(find(), options.chat_template))
-        link = EngineLink(opener)
+        link = EngineLink(opener, model.vocabulary())
         await link.start()
         self._state.generator = Generator(model, link, options.max_queue)
         host, port = self._listener.getsockname()[:2]

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import sys
+import time
 from pathlib import Path
 
 from absl import flags
@@ -29,10 +30,18 @@ def open_standin(options, tiers, script):
     return Engine(Scripted(device, load_chat_model(source), script), b"stand-in", tiers)
 
 
+def open_random(options, tiers, script):
+    """The real device, with random weights in the shape of a folder's config."""
+    from kapitsa_jax.engine.startup import start_device
+    from kapitsa_jax.models.families import configure
+
+    source = find_source(options.model)
+    opened = start_device(configure(source), None, options)
+    return Engine(Scripted(opened.runner, load_chat_model(source), script), opened.namespace, tiers)
+
+
 def open_never(options, tiers, script):
     """Loads for as long as the script's file exists, then fails."""
-    import time
-
     while script.exists():
         time.sleep(0.02)
     raise StartupError("The weights are missing.")

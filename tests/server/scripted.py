@@ -91,7 +91,7 @@ class Scripted:
     def _pick(self, work):
         if not work.sample:
             return None
-        reply, mask = self._replies[work.slot], getattr(work, "mask", None)
+        reply, mask = self._replies[work.slot], work.mask
         reply.last = reply.rest.pop(0) if reply.rest else None
         reply.seed += 1
         if mask is not None:

@@ -71,10 +71,6 @@ def script(tool, argument):
     return {FIRST: step(0), SECOND: step(4), **replies, **ends}
 
 
-def shared_length(a, b):
-    return len(os.path.commonprefix([a, b]))
-
-
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("name", AGENTS)
 def test_an_agent_finishes_its_task_and_stays_cached(name, tmp_path):
@@ -114,4 +110,4 @@ def test_an_agent_finishes_its_task_and_stays_cached(name, tmp_path):
     for turn in range(1, len(prompts)):
         # When the user speaks again, the template drops the reasoning since the first prompt.
         kept = prompts[0] if turn == 5 else prompts[turn - 1]
-        assert starts[turn] > len(kept) - 128, (turn, shared_length(kept, prompts[turn]))
+        assert starts[turn] > len(kept) - 128, turn

@@ -4,7 +4,6 @@ Each reply is scripted as the model would write it, and goes back as the SDK rec
 """
 
 import json
-import os
 
 import pytest
 
@@ -139,7 +138,7 @@ def test_each_turn_computes_only_what_is_new(qwen, run, protocol, enriched):
     for turn in range(1, len(functions)):
         # A new question makes the template rewrite all since the question before it.
         kept = prompts[questions[questions.index(turn) - 1] if turn in questions else turn - 1]
-        assert len(os.path.commonprefix([kept, prompts[turn]])) >= len(kept) - 4
+        assert prompts[turn][: len(kept) - 4] == kept[:-4]  # All but the header's end.
         excess.append(len(kept) - cached[turn])
     print("most tokens computed again:", max(excess))
     assert max(excess) <= SLACK
