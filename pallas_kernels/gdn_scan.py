@@ -217,7 +217,10 @@ def _scan_kernel(
             for source, to in (
                 (tokens.at[:, block(key, size)], qk.at[stage, :GRID]),
                 (tokens.at[:, block(heads.key + key, size)], qk.at[stage, GRID:]),
-                (tokens.at[:, block((2 * heads.key + head) * pieces + piece, height)], vs.at[stage]),
+                (
+                    tokens.at[:, block((2 * heads.key + head) * pieces + piece, height)],
+                    vs.at[stage],
+                ),
                 (squares.at[chunk, head], solved.at[stage]),
                 (decays.at[chunk, head], faded.at[stage]),
             ):

@@ -72,7 +72,9 @@ def _kernel(
         @pl.when(tile * height < live[0])
         def _() -> None:
             here = block(tile, height)
-            a, b = (hopper.read(projected.at[here, block(2 * head + i, half)], layout) for i in (0, 1))
+            a, b = (
+                hopper.read(projected.at[here, block(2 * head + i, half)], layout) for i in (0, 1)
+            )
             c, s = hopper.read(cos.at[here], layout), hopper.read(sin.at[here], layout)
             if eps is not None:
                 factor = lax.rsqrt(jnp.sum(a * a + b * b, axis=1) * (1 / size) + eps)

@@ -1,0 +1,85 @@
+"""The few calls to NVIDIA's driver that JAX does not offer."""
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Iterable, Iterator
+from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
+
+_OUT_OF_MEMORY = 2
+_NON_BLOCKING = 1
+
+
+class Driver:
+    """The first visible GPU, through the context that JAX uses too."""
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._library = library
+        self._context = c_void_p()
+        self._call("cuDevicePrimaryCtxRetain", byref(self._context), c_int(0))
+
+    def memory(self) -> tuple[int, int]:
+        """Free and total bytes."""
+        free, total = c_size_t(), c_size_t()
+        with self._current():
+            self._call("cuMemGetInfo_v2", byref(free), byref(total))
+        return free.value, total.value
+
+    def pinned(self, size: int) -> int:
+        """The address of new page-locked host memory, which stays until the process ends."""
+        address = c_uint64()
+        with self._current():
+            self._call("cuMemHostAlloc", byref(address), c_size_t(size), 0)
+        return address.value
+
+    def copy(self, pairs: Iterable[tuple[int, int]], size: int) -> None:
+        """Copies `size` bytes for each (to, from), beside the compute stream, and waits."""
+        stream = c_void_p()
+        with self._current():
+            self._call("cuStreamCreate", byref(stream), _NON_BLOCKING)
+            try:
+                for to, source in pairs:
+                    self._call(
+                        "cuMemcpyAsync", c_uint64(to), c_uint64(source), c_size_t(size), stream
+                    )
+                self._call("cuStreamSynchronize", stream)
+            finally:
+                self._call("cuStreamDestroy_v2", stream)
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[None]:
+        self._call("cuCtxPushCurrent_v2", self._context)
+        try:
+            yield
+        finally:
+            self._call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+    def _call(self, name: str, *arguments: object) -> None:
+        if status := getattr(self._library, name)(*arguments):
+            kind = MemoryError if status == _OUT_OF_MEMORY else RuntimeError
+            raise kind(f"{name} failed with CUDA error {status}")
+
+
+@functools.cache
+def _library() -> ctypes.CDLL | None:
+    try:
+        library = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    return None if library.cuInit(0) else library
+
+
+def version() -> int | None:
+    """The newest major CUDA version that the driver runs; None without a usable GPU."""
+    if (library := _library()) is None:
+        return None
+    number = c_int()
+    library.cuDriverGetVersion(byref(number))
+    return number.value // 1000
+
+
+@functools.cache
+def driver() -> Driver:
+    library = _library()
+    assert library is not None
+    return Driver(library)

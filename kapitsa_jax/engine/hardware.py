@@ -1,0 +1,112 @@
+"""Finds the device, sets JAX up for it, and says what it offers."""
+
+import dataclasses
+import importlib.util
+import os
+import platform
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import psutil
+
+from kapitsa_jax.engine import cuda
+from kapitsa_jax.engine.options import ModelOptions
+from kapitsa_jax.errors import StartupError
+
+# Left to the driver, outside JAX's allocator: kernels, CUDA graphs and libraries' workspaces.
+_DRIVER_RESERVE = 2 << 30
+_PROGRAM_CACHE_BYTES = 2 << 30
+
+
+@dataclasses.dataclass(frozen=True)
+class Hardware:
+    name: str
+    platform: str
+    arithmetic: str  # All about it that can move a bit.
+    cuda: bool = False
+    hopper: bool = False
+    cores: int = 0
+
+    @property
+    def cpu(self) -> bool:
+        return self.platform == "cpu"
+
+    def free_bytes(self) -> int:
+        if self.cpu:
+            return _available_ram()
+        stats = jax.devices()[0].memory_stats()
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+
+
+def configure_jax(options: ModelOptions) -> None:
+    """Call it before JAX first touches a device. The user's own settings win."""
+    if jax.config.jax_compilation_cache_dir is None:
+        # Programs are executed, so they stay out of the cache folder, which may be shared.
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+        try:
+            (folder / "kapitsa-programs").mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            print(f"Compiled programs will not be kept: {error}", file=sys.stderr)
+        else:
+            jax.config.update("jax_compilation_cache_dir", str(folder / "kapitsa-programs"))
+            jax.config.update("jax_compilation_cache_max_size", _PROGRAM_CACHE_BYTES)
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    if jax.config.jax_platforms == "cpu" or (version := cuda.version()) is None:
+        return
+    if not any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13)):
+        extra = "cuda13" if version >= 13 else "cuda12"
+        print(
+            "This machine has an NVIDIA GPU, but JAX was installed without CUDA, so the CPU is "
+            f"used: run `uv run --extra {extra} kapitsa ...` or `pip install 'jax[{extra}]'`.",
+            file=sys.stderr,
+        )
+    elif not any(name.endswith("_CLIENT_MEM_FRACTION") for name in os.environ):
+        try:
+            free, total = cuda.driver().memory()
+        except (MemoryError, RuntimeError) as error:
+            raise StartupError(f"The GPU is full or cannot be used: {error}.") from error
+        os.environ["XLA_CLIENT_MEM_FRACTION"] = f"{max(free - _DRIVER_RESERVE, 1 << 28) / total}"
+        if options.device_cache_gib is not None:  # The user means to share the GPU.
+            os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def find_hardware() -> Hardware:
+    try:
+        device: Any = jax.devices()[0]
+    except RuntimeError as error:
+        reason = str(error).partition("\n")[0]
+        raise StartupError(
+            f"JAX cannot use the device ({reason}): install the extra that fits the driver, "
+            "cuda12 or cuda13, or set JAX_PLATFORMS=cpu."
+        ) from error
+    version = device.client.platform_version
+    if device.platform == "cpu":
+        simd = np.show_config(mode="dicts")["SIMD Extensions"]
+        # Libraries block a matmul by the caches of the processor and by its threads.
+        details = (platform.machine(), simd.get("baseline"), simd.get("found"), _threads())
+        return Hardware("CPU", "cpu", repr(details))
+    is_cuda = device.platform == "gpu" and "cuda" in version.lower()
+    return Hardware(
+        device.device_kind,
+        device.platform,
+        f"{device.device_kind} {version}",
+        cuda=is_cuda,
+        hopper=is_cuda and device.compute_capability == "9.0",
+        cores=getattr(device, "core_count", 0),
+    )
+
+
+def _threads() -> int | None:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+
+
+def _available_ram() -> int:
+    """What the machine has to spare, or the container if that is less."""
+    available = psutil.virtual_memory().available
+    limit = Path("/sys/fs/cgroup/memory.max")
+    if limit.exists() and (text := limit.read_text().strip()).isdigit():
+        return min(available, int(text) - psutil.Process().memory_info().rss)
+    return available

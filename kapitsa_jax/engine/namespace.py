@@ -1,0 +1,41 @@
+"""Names everything that can move a bit, so that state is only served to its own arithmetic."""
+
+import functools
+import hashlib
+import os
+
+import jax
+import jaxlib
+
+from kapitsa_jax.engine import programs
+from kapitsa_jax.engine.plan import Plan
+from kapitsa_jax.models.step import state_shapes
+from pallas_kernels import GRID
+
+# Of the bytes in a page and in a snapshot, beyond what the shapes of the state say.
+STATE_VERSION = 1
+
+
+def describe_arithmetic(plan: Plan) -> str:
+    """No size that an option or the free memory chooses is in it, since none moves a bit."""
+    state = state_shapes(plan.config, plan.form, plan.dtype, pages=1, rows=1)
+    inputs = programs.ints(256 // GRID, programs.PREFILL_COLUMNS)
+    run = functools.partial(programs.prefill, plan.config, plan.form, 1)
+    traced = jax.make_jaxpr(run)(plan.params, state, inputs, programs.ints(1, 1))
+    return repr(
+        (
+            STATE_VERSION,
+            state,
+            plan.config,
+            jax.__version__,
+            jaxlib.__version__,
+            plan.hardware.arithmetic,
+            sorted(os.environ.get("XLA_FLAGS", "").split()),
+            programs.compiler_options(plan),
+            traced.pretty_print(use_color=False),
+        )
+    )
+
+
+def make_namespace(arithmetic: str, weights: bytes, probe_bits: str) -> bytes:
+    return hashlib.sha256(repr((arithmetic, weights, probe_bits)).encode()).digest()

@@ -1,0 +1,180 @@
+"""Decides an engine's arithmetic and sizes, from shapes alone."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from kapitsa_jax.engine.device import Capacity
+from kapitsa_jax.engine.hardware import Hardware
+from kapitsa_jax.engine.options import ModelOptions
+from kapitsa_jax.errors import StartupError
+from kapitsa_jax.models import snapshots
+from kapitsa_jax.models.config import Config
+from kapitsa_jax.models.snapshots import size_of
+from kapitsa_jax.models.step import Params, State, head_of, state_shapes
+from kapitsa_jax.models.weights import param_shapes
+from pallas_kernels import GRID
+from pallas_kernels.work import Form
+
+GIB = 1 << 30
+# The start-up probe needs this much, whatever the options say.
+PROBE_SLOTS, PROBE_PAGES = 2, 4
+_MOST_SEQUENCES = 128  # The decode kernels hold a row of results in registers.
+_MOST_STEP_TOKENS = 16384
+_STEP_SPANS = 8
+_STEP_CHECKPOINTS = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Costs:
+    """What a token costs, for comparing speeds with the hardware's limits."""
+
+    weight_bytes: int  # Read by one decode step.
+    kv_bytes_per_token: int
+    state_bytes: int  # A slot's fixed state.
+    flops_per_token: int  # The matmuls of one prefilled token.
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    config: Config
+    hardware: Hardware
+    form: Form
+    dtype: jnp.dtype
+    params: Params  # Shapes only.
+    capacity: Capacity
+    # A step is padded to the next of these numbers of rows.
+    prefill_rows: tuple[int, ...]
+    decode_rows: tuple[int, ...]
+
+    @property
+    def slots(self) -> int:
+        return max(self.capacity.slots, PROBE_SLOTS)
+
+    @property
+    def table_shape(self) -> tuple[int, int]:
+        return self.slots, max(-(-self.capacity.max_context // GRID), PROBE_PAGES)
+
+    @property
+    def state(self) -> State:
+        """Shapes. The rows after the slots take checkpoints on their way to the pool."""
+        rows = self.slots + self.capacity.step_checkpoints
+        return state_shapes(self.config, self.form, self.dtype, self.capacity.pages, rows)
+
+    @property
+    def costs(self) -> Costs:
+        matrices = [leaf for leaf in jax.tree.leaves(self.params.blocks) if leaf.ndim == 2]
+        return Costs(
+            weight_bytes=size_of((self.params.blocks, head_of(self.params))),
+            kv_bytes_per_token=self.capacity.page_bytes // GRID,
+            state_bytes=snapshots.snapshot_bytes(self.state),
+            flops_per_token=2 * sum(matrix.size for matrix in matrices),
+        )
+
+
+def make_plan(config: Config, options: ModelOptions, hardware: Hardware, free_bytes: int) -> Plan:
+    dtype = jnp.dtype(options.dtype or ("float32" if hardware.cpu else "bfloat16"))
+    form = _choose_form(config, dtype, options, hardware)
+    params, one = param_shapes(config, dtype), state_shapes(config, form, dtype, pages=1, rows=1)
+    page_bytes, snapshot_pages = snapshots.page_bytes(one), snapshots.snapshot_pages(one)
+    spare = free_bytes - size_of(params)
+
+    step_tokens = options.step_tokens or (4096 if form.mosaic else 256 if hardware.cpu else 1024)
+    if step_tokens % GRID or step_tokens > _MOST_STEP_TOKENS:
+        raise StartupError(f"--step_tokens must be a multiple of {GRID} up to {_MOST_STEP_TOKENS}.")
+    slot_bytes = size_of(one.fixed) + 8 * config.vocab_size
+    slots = options.max_sequences or _default_slots(hardware, spare, slot_bytes)
+    if slots > _MOST_SEQUENCES:
+        raise StartupError(f"--max_sequences must be at most {_MOST_SEQUENCES}.")
+    transfer_pages = min(64, max(1, ((8 if hardware.cpu else 32) << 20) // page_bytes))
+    spare -= (max(slots, PROBE_SLOTS) + _STEP_CHECKPOINTS) * slot_bytes
+    spare -= _working_bytes(params, step_tokens, slots) + 8 * transfer_pages * page_bytes
+
+    least = PROBE_PAGES + 2 * snapshot_pages
+    pages = _count_pages(options, hardware, free_bytes, spare, page_bytes, least)
+    most = min(config.max_context, (pages - 2 * snapshot_pages) * GRID)
+    if options.max_context and options.max_context > most:
+        why = "the model's limit" if most == config.max_context else "what fits the cache"
+        raise StartupError(f"--max_context={options.max_context} is more than {why}, {most}.")
+    capacity = Capacity(
+        pages=pages,
+        page_bytes=page_bytes,
+        snapshot_pages=snapshot_pages,
+        slots=slots,
+        max_context=options.max_context or most,
+        vocab_size=config.vocab_size,
+        step_tokens=step_tokens,
+        step_spans=_STEP_SPANS,
+        step_checkpoints=_STEP_CHECKPOINTS,
+        transfer_pages=transfer_pages,
+        shares_host_memory=hardware.cpu,
+    )
+    # Dead rows cost little in either form, so a few sizes are enough.
+    prefill_rows = _ladder(256, step_tokens)
+    decode_rows = _ladder(max(_STEP_SPANS, 2 * form.decode_tile), slots)
+    return Plan(config, hardware, form, dtype, params, capacity, prefill_rows, decode_rows)
+
+
+def _choose_form(
+    config: Config, dtype: jnp.dtype, options: ModelOptions, hardware: Hardware
+) -> Form:
+    needs = {
+        "a Hopper GPU": hardware.hopper,
+        "--dtype=bfloat16": dtype == jnp.bfloat16,
+        "heads of 128 or 256 and a width that is a multiple of 256": config.fits_mosaic,
+    }
+    lacking = [need for need, met in needs.items() if not met]
+    if options.kernels == "mosaic" and lacking:
+        raise StartupError(f"--kernels=mosaic needs {' and '.join(lacking)}.")
+    if options.kernels != "xla" and not lacking:
+        return Form(mosaic=True, decode_tile=4, cores=hardware.cores)
+    return Form() if hardware.cpu else Form(prefill_tile=128, decode_tile=8, key_pages=32)
+
+
+def _default_slots(hardware: Hardware, spare: int, slot_bytes: int) -> int:
+    """Up to 64, or 8 on a CPU, in at most a third of what the weights leave."""
+    slots = 8 if hardware.cpu else 64
+    while slots > 1 and slots * slot_bytes > spare // 3:
+        slots //= 2
+    return slots
+
+
+def _working_bytes(params: Params, step_tokens: int, slots: int) -> int:
+    """Room for two steps in flight, or for the largest weight on its way in."""
+    widest = max(leaf.shape[0] for leaf in jax.tree.leaves(params.blocks) if leaf.ndim == 2)
+    vocabulary = params.embedding.shape[0]
+    steps = 12 * step_tokens * widest + 64 * max(slots, _STEP_SPANS) * vocabulary
+    return max(2 * steps, 2 * size_of(params.embedding))
+
+
+def _count_pages(
+    options: ModelOptions, hardware: Hardware, free: int, spare: int, page_bytes: int, least: int
+) -> int:
+    if spare < least * page_bytes:
+        needed = free - spare + least * page_bytes
+        raise StartupError(
+            f"Too little memory: {options.model} needs {needed / GIB:.1f} GiB "
+            f"and the {hardware.name} has {free / GIB:.1f} GiB free."
+        )
+    if options.device_cache_gib is None:
+        pages = (min(spare, free // 4) if hardware.cpu else spare) // page_bytes
+        # The pool's size is part of each compiled program, so it should not follow every byte.
+        unit = 1 << max(0, pages.bit_length() - (2 if hardware.cpu else 6))
+        return max(least, pages // unit * unit)
+    asked = int(options.device_cache_gib * GIB)
+    if not least * page_bytes <= asked <= spare:
+        raise StartupError(
+            f"--device_cache_gib={options.device_cache_gib:g} does not fit: this model needs at "
+            f"least {least * page_bytes / GIB:.3g} GiB, and memory has room for {spare / GIB:.3g}."
+        )
+    return asked // page_bytes
+
+
+def _ladder(smallest: int, largest: int) -> tuple[int, ...]:
+    """Multiples of `smallest`, each at most four times the one before, that reach `largest`."""
+    top = -(-largest // smallest) * smallest
+    sizes = [smallest]
+    while sizes[-1] < top:
+        sizes.append(min(4 * sizes[-1], top))
+    return tuple(sizes)

@@ -1,0 +1,48 @@
+"""Tries the promise on this device: one prompt whole, split and in a crowd, at every step size."""
+
+import dataclasses
+
+import numpy as np
+
+from kapitsa_jax.engine.device import Row, Span
+from kapitsa_jax.engine.requests import MAX_TOP_LOGPROBS, Sampling, Token
+from kapitsa_jax.engine.runner import Runner
+from pallas_kernels import GRID
+
+_SAMPLING = Sampling(temperature=1.0, top_p=0.9, top_logprobs=MAX_TOP_LOGPROBS)
+_LENGTH = GRID + 7
+
+
+@dataclasses.dataclass(frozen=True)
+class Probe:
+    bits: str
+    invariant: bool
+
+
+def run_probe(runner: Runner) -> Probe:
+    plan = runner.plan
+    prompt = ((np.arange(_LENGTH) * 7919 + 13) % runner.capacity.vocab_size).astype(np.int32)
+    for slot in (0, 1):
+        runner.assign(slot, _SAMPLING, prompt, prompt[:0])
+    whole = Span(slot=0, start=0, tokens=prompt, pages=[0, 1], sample=True)
+    head = Span(slot=0, start=0, tokens=prompt[:GRID], pages=[0])
+    tail = dataclasses.replace(whole, start=GRID, tokens=prompt[GRID:])
+    other = Span(slot=1, start=0, tokens=prompt[3:8], pages=[2], sample=True)
+    row, other_row = Row(0, _LENGTH, [0, 1]), Row(1, 5, [2])
+
+    def answer(steps: list[list[Span]], rows: list[Row], size: int = 0) -> list[Token | None]:
+        padded = [
+            sizes[min(size, len(sizes) - 1)] for sizes in (plan.prefill_rows, plan.decode_rows)
+        ]
+        launched = [runner.prefill(spans, padded[0]) for spans in steps]
+        last = (launched[-1], runner.decode(rows, padded[1]))
+        return [step.results()[-1].token for step in last]
+
+    answers = [answer([[whole]], [row]), answer([[head], [tail]], [row])]
+    for size in range(max(len(plan.prefill_rows), len(plan.decode_rows))):
+        answers.append(answer([[other, whole]], [other_row, row], size))
+    runner.assign(0, Sampling(), prompt, prompt[:0])
+    for size in plan.decode_rows:  # A program's first launch is slow; the others have had theirs.
+        runner.decode([row], size).results()
+    bits = [repr(answer) for answer in answers]
+    return Probe(bits[0], invariant=len(set(bits)) == 1)

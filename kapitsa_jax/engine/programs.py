@@ -1,0 +1,166 @@
+"""Every program that the runner will ever launch, compiled ahead of time."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from kapitsa_jax.engine import sampler
+from kapitsa_jax.engine.plan import Plan
+from kapitsa_jax.engine.sampler import Field, SamplerState
+from kapitsa_jax.models import snapshots
+from kapitsa_jax.models.config import Config
+from kapitsa_jax.models.step import Batch, Params, State, head_of, logits, step
+from pallas_kernels import GRID
+from pallas_kernels.work import Chunks, Form, Rows, Work
+
+# A step's inputs travel as one int32 array. Prefill has a row a chunk: its tokens, then these.
+SLOT, POSITION, LENGTH, FIRST, SINK, PICK = range(GRID, GRID + 6)
+PREFILL_COLUMNS = PICK + 1
+# Decode has a row a sequence: slot (negative if dead), position, token (negative for the last pick).
+DECODE_COLUMNS = 3
+
+
+def prefill(
+    config: Config,
+    form: Form,
+    picks: int,
+    params: Params,
+    state: State,
+    inputs: jax.Array,
+    pages: jax.Array,
+) -> tuple[State, jax.Array, jax.Array]:
+    """Gives the state, the hidden rows that the PICK column names, and all hidden rows."""
+    work = Chunks(
+        live=GRID * jnp.sum(inputs[:, LENGTH] > 0, keepdims=True, dtype=jnp.int32),
+        form=form,
+        slot=inputs[:, SLOT],
+        position=inputs[:, POSITION],
+        pages=pages,
+        length=inputs[:, LENGTH],
+        first=inputs[:, FIRST],
+        sink=inputs[:, SINK],
+    )
+    state, hidden = step(config, params, state, Batch(inputs[:, :GRID].reshape(-1), work))
+    return state, hidden[jnp.resize(inputs[:, PICK], picks)], hidden
+
+
+def decode(
+    config: Config,
+    form: Form,
+    params: Params,
+    state: State,
+    last: jax.Array,
+    inputs: jax.Array,
+    pages: jax.Array,
+) -> tuple[State, jax.Array]:
+    slot, position, token = jnp.unstack(inputs, axis=1)
+    live = jnp.sum(slot >= 0, keepdims=True, dtype=jnp.int32)
+    work = Rows(live=live, form=form, slot=jnp.maximum(slot, 0), position=position, pages=pages)
+    return step(config, params, state, Batch(jnp.where(token < 0, last[slot], token), work))
+
+
+def sample(
+    config: Config,
+    form: Form,
+    head: jax.Array,
+    state: SamplerState,
+    hidden: jax.Array,
+    settings: jax.Array,
+    mask: jax.Array | None,
+) -> tuple[SamplerState, jax.Array]:
+    """Rows after the last one with a POSITION above 0 are dead."""
+    number = jnp.arange(1, len(settings) + 1, dtype=jnp.int32)
+    work = Work(jnp.where(settings[:, Field.POSITION] > 0, number, 0).max(keepdims=True), form)
+    return sampler.sample(logits(config, head, hidden, work), state, settings, mask, work)
+
+
+def adjust(state: SamplerState, slot: jax.Array, counts: jax.Array, bias: jax.Array) -> Any:
+    return state.replace(
+        counts=state.counts.at[slot].set(counts), bias=state.bias.at[slot].set(bias)
+    )
+
+
+def take(rows: jax.Array, index: jax.Array) -> jax.Array:
+    return rows.at[index].get(mode="clip")
+
+
+def place(pool: jax.Array, staged: jax.Array, pages: jax.Array) -> jax.Array:
+    return pool.at[pages].set(staged, mode="drop", unique_indices=True)
+
+
+def ints(*shape: int) -> Any:
+    return jax.ShapeDtypeStruct(shape, jnp.int32)
+
+
+def staging_shape(plan: Plan) -> jax.ShapeDtypeStruct:
+    pool = plan.state.pool
+    return jax.ShapeDtypeStruct((plan.capacity.transfer_pages, *pool.shape[1:]), pool.dtype)
+
+
+def mask_shape(plan: Plan, rows: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((rows, -(-plan.config.vocab_size // 32)), jnp.uint32)
+
+
+def compiler_options(plan: Plan) -> dict[str, Any]:
+    # An algorithm chosen by timing could differ at the next start, and cost the saved cache.
+    return {"xla_gpu_autotune_level": 0} if plan.hardware.cuda else {}
+
+
+def compile_programs(plan: Plan, threads: Executor) -> dict[Any, Future[Any]]:
+    """Traces here and compiles on `threads`. Keys are a name, or a name and its sizes."""
+    config, form, capacity = plan.config, plan.form, plan.capacity
+    params, state, table = plan.params, plan.state, ints(*plan.table_shape)
+    picks = jax.eval_shape(lambda: sampler.initial_state(plan.slots, config.vocab_size))
+    programs: dict[Any, Future[Any]] = {}
+
+    def add(key: Any, function: Callable[..., Any], *shapes: Any, donate: Any = ()) -> None:
+        if isinstance(function, functools.partial):
+            functools.update_wrapper(function, function.func, assigned=("__name__",))
+            del function.__wrapped__  # type: ignore[attr-defined]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Some donated buffers")
+            lowered = jax.jit(function, donate_argnums=donate).lower(*shapes)
+        programs[key] = threads.submit(lowered.compile, compiler_options(plan))
+
+    def hidden(rows: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((rows, config.width), plan.dtype)
+
+    for rows in plan.prefill_rows:
+        run = functools.partial(prefill, config, form, plan.decode_rows[0])
+        add(
+            ("prefill", rows),
+            run,
+            params,
+            state,
+            ints(rows // GRID, PREFILL_COLUMNS),
+            table,
+            donate=1,
+        )
+        add(("take", rows), take, hidden(rows), ints(plan.decode_rows[-1]))
+    for rows in plan.decode_rows:
+        run, inputs = functools.partial(decode, config, form), ints(rows, DECODE_COLUMNS)
+        add(("decode", rows), run, params, state, picks.last, inputs, table, donate=1)
+        for lean in (True, False):
+            run, mask = (
+                functools.partial(sample, config, form),
+                None if lean else mask_shape(plan, rows),
+            )
+            shapes = (head_of(params), picks, hidden(rows), ints(rows, len(Field)), mask)
+            add(("sample", rows, lean), run, *shapes, donate=1)
+    bias = jax.ShapeDtypeStruct((config.vocab_size,), jnp.float32)
+    add("adjust", adjust, picks, ints(), ints(config.vocab_size), bias, donate=0)
+    if capacity.snapshot_pages:
+        add("save", snapshots.save, state, ints(), ints(capacity.snapshot_pages), donate=0)
+        add("restore", snapshots.restore, state, ints(), ints(capacity.snapshot_pages), donate=0)
+    staging, moved = staging_shape(plan), ints(capacity.transfer_pages)
+    add("gather", take, state.pool, moved)
+    add("place", place, state.pool, staging, moved, donate=0)
+    if plan.hardware.cuda:
+        add("blank", lambda: lax.empty(staging.shape, staging.dtype))
+    return programs

@@ -1,0 +1,246 @@
+"""The real `Device`: it owns the state and turns the scheduler's calls into program launches."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
+
+from kapitsa_jax.engine import cuda, programs, sampler
+from kapitsa_jax.engine.device import HostPage, Result, Row, Span
+from kapitsa_jax.engine.plan import Plan
+from kapitsa_jax.engine.requests import Sampling, Token, Tokens
+from kapitsa_jax.engine.sampler import Field
+from kapitsa_jax.engine.transfers import PinnedTransfers, Transfers
+from kapitsa_jax.models.step import Params, State, head_of
+from pallas_kernels import GRID
+
+
+def allocate_state(plan: Plan) -> State:
+    """Nothing reads state that it has not written, so the contents do not matter."""
+    shapes = plan.state
+    if plan.hardware.cpu:
+        # A callback that writes nothing leaves the memory untouched, so it costs RAM only once used.
+        return jax.jit(buffer_callback(lambda *_: None, shapes))()
+    return jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pick:
+    """A row for the sampler."""
+
+    slot: int
+    position: int  # Above 0. It only keys the noise, so any will do for a forced token.
+    forced: int = -1
+    mask: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Step:
+    awaited: jax.Array
+    read: Callable[[], list[Result]]
+
+    def ready(self) -> bool:
+        return self.awaited.is_ready()
+
+    def results(self) -> list[Result]:
+        self.awaited.block_until_ready()
+        return self.read()
+
+
+class Runner:
+    def __init__(
+        self, plan: Plan, params: Params, state: State, compiled: Mapping[Any, Any]
+    ) -> None:
+        self.plan, self.params, self.state = plan, params, state
+        self.capacity, self.costs = plan.capacity, plan.costs
+        kernels = "Mosaic" if plan.form.mosaic else "XLA"
+        self.description = f"{plan.hardware.name}, {plan.dtype.name}, {kernels} kernels"
+        self._programs = compiled
+        self._sampler = sampler.initial_state(plan.slots, plan.config.vocab_size)
+        self._sampling = [Sampling()] * plan.slots
+        self._settings = np.stack([sampler.encode(sampling) for sampling in self._sampling])
+        self._all_allowed = {
+            rows: jax.device_put(self._blank_mask(rows)) for rows in plan.decode_rows
+        }
+        self._pages: list[list[int]] = [[] for _ in range(plan.slots)]
+        self._table = np.zeros(plan.table_shape, np.int32)
+        self._device_table: jax.Array | None = None
+        staging = programs.staging_shape(plan)
+        self._transfers = (
+            PinnedTransfers(staging, cuda.driver(), compiled["blank"])
+            if plan.hardware.cuda
+            else Transfers(staging)
+        )
+        self._downloads = ThreadPoolExecutor(2, "download")
+        self._uploads = ThreadPoolExecutor(4, "upload")
+
+    def assign(self, slot: int, sampling: Sampling, prompt: Tokens, generated: Tokens) -> None:
+        self._sampling[slot], self._settings[slot] = sampling, sampler.encode(sampling)
+        if sampler.is_adjusted(sampling):
+            rows = sampler.adjustments(sampling, prompt, generated, self.capacity.vocab_size)
+            self._sampler = self._programs["adjust"](self._sampler, np.int32(slot), *rows)
+
+    def restore(self, slot: int, snapshot: Sequence[int]) -> None:
+        self._move("restore", slot, snapshot)
+
+    def prefill(self, spans: Sequence[Span], at_least: int = 0) -> _Step:
+        """`at_least` pads the step to that many rows, which changes no result."""
+        tops = np.cumsum([0, *(-(-len(span.tokens) // GRID) * GRID for span in spans)]).tolist()
+        rows = _fit(self.plan.prefill_rows, max(tops[-1], at_least))
+        inputs = np.zeros((rows // GRID, programs.PREFILL_COLUMNS), np.int32)
+        inputs[:, programs.SINK] = -1
+        saves: list[tuple[int, Sequence[int]]] = []
+        for i, span in enumerate(spans):
+            self._lay_out(span, inputs[tops[i] // GRID : tops[i + 1] // GRID], saves)
+            inputs[i, programs.PICK] = tops[i] + len(span.tokens) - 1
+        self.state, picked, hidden = self._programs["prefill", rows](
+            self.params, self.state, inputs, self._page_table(spans)
+        )
+        for row, pages in saves:
+            self._move("save", row, pages)
+
+        picks = [
+            _Pick(span.slot, span.start + len(span.tokens), mask=span.mask) if span.sample else None
+            for span in spans
+        ]
+        scores = [self._score(span, top, hidden) for span, top in zip(spans, tops, strict=False)]
+        awaited, read = self._sample(picked, picks)
+
+        def results() -> list[Result]:
+            return [
+                Result(token, tuple(t for part in parts for t in part() if t))
+                for token, parts in zip(read(), scores, strict=True)
+            ]
+
+        return _Step(awaited, results)
+
+    def decode(self, rows: Sequence[Row], at_least: int = 0) -> _Step:
+        size = _fit(self.plan.decode_rows, max(len(rows), at_least))
+        inputs = np.full((size, programs.DECODE_COLUMNS), (-1, 0, 0), np.int32)
+        inputs[: len(rows)] = [
+            (row.slot, row.position, -1 if row.token is None else row.token) for row in rows
+        ]
+        self.state, hidden = self._programs["decode", size](
+            self.params, self.state, self._sampler.last, inputs, self._page_table(rows)
+        )
+        picks = [_Pick(r.slot, r.position + 1, mask=r.mask) if r.sample else None for r in rows]
+        awaited, read = self._sample(hidden, picks)
+        return _Step(awaited, lambda: [Result(token) for token in read()])
+
+    def download(self, pages: Sequence[int]) -> Future[list[HostPage]]:
+        staged = self._programs["gather"](self.state.pool, self._padded(pages))
+        return self._downloads.submit(self._transfers.to_host, staged, len(pages))
+
+    def host_pages(self, count: int) -> list[HostPage]:
+        return self._transfers.host_pages(count)
+
+    def stage(self, data: Sequence[HostPage]) -> Future[object]:
+        return self._uploads.submit(self._transfers.to_device, data)
+
+    def place(self, staged: object, pages: Sequence[int]) -> None:
+        pool = self._programs["place"](self.state.pool, staged, self._padded(pages))
+        self.state = self.state.replace(pool=pool)
+
+    def _lay_out(self, span: Span, chunks: np.ndarray, saves: list[Any]) -> None:
+        """Fills a span's rows of the inputs, and notes which rows of state to save afterwards."""
+        count, offsets = len(span.tokens), GRID * np.arange(len(chunks))
+        chunks[:, :GRID] = np.pad(span.tokens, (0, -count % GRID)).reshape(-1, GRID)
+        chunks[:, programs.SLOT] = span.slot
+        chunks[:, programs.POSITION] = span.start + offsets
+        chunks[:, programs.LENGTH] = np.minimum(count - offsets, GRID)
+        chunks[0, programs.FIRST] = 1
+        chunks[-1, programs.SINK] = span.slot
+        for position, pages in span.checkpoints.items():
+            row = span.slot if position == span.start + count else self.plan.slots + len(saves)
+            chunks[(position - span.start) // GRID - 1, programs.SINK] = row
+            saves.append((row, pages))
+
+    def _move(self, program: str, row: int, pages: Sequence[int]) -> None:
+        if self.capacity.snapshot_pages:
+            numbers = np.array(pages, np.int32)
+            self.state = self._programs[program](self.state, np.int32(row), numbers)
+
+    def _page_table(self, users: Sequence[Span] | Sequence[Row]) -> jax.Array:
+        """The table is large and seldom changes, so it is sent only when it has."""
+        for user in users:
+            known, pages = self._pages[user.slot], list(user.pages)
+            if known != pages:
+                same = len(known) if pages[: len(known)] == known else 0
+                self._table[user.slot, same : len(pages)] = pages[same:]
+                self._pages[user.slot], self._device_table = pages, None
+        if self._device_table is None:
+            self._device_table = jax.device_put(self._table.copy())
+        return self._device_table
+
+    def _score(self, span: Span, top: int, hidden: jax.Array) -> list[Any]:
+        """Scores a few rows at a time, so that a prompt's logits never exist all at once."""
+        if span.scored is None:
+            return []
+        skipped, size = len(span.tokens) - len(span.scored), self.plan.decode_rows[-1]
+        offsets, readers = np.flatnonzero(span.scored >= 0), []
+        for start in range(0, len(offsets), size):
+            part = offsets[start : start + size]
+            index = np.resize(top + skipped + part, size).astype(np.int32)
+            picks = [_Pick(span.slot, 1, forced=token) for token in span.scored[part].tolist()]
+            readers.append(
+                self._sample(self._programs["take", len(hidden)](hidden, index), picks)[1]
+            )
+        return readers
+
+    def _sample(
+        self, hidden: jax.Array, picks: Sequence[_Pick | None]
+    ) -> tuple[jax.Array, Callable[[], list[Token | None]]]:
+        """Launches the sampler. Gives what to wait for, and a function that reads the tokens."""
+        wanted = {i: pick for i, pick in enumerate(picks) if pick}
+        if not wanted:
+            return hidden, lambda: [None] * len(picks)
+        rows, index = len(hidden), list(wanted)
+        settings = np.zeros((rows, len(Field)), np.int32)
+        settings[:, Field.SLOT] = -1
+        settings[index] = self._settings[[pick.slot for pick in wanted.values()]]
+        settings[index, : Field.ADJUSTED] = [
+            (p.slot if p.forced < 0 else -1, p.position, p.forced) for p in wanted.values()
+        ]
+        lean = all(
+            p.forced < 0 and p.mask is None and sampler.is_plain(self._sampling[p.slot])
+            for p in wanted.values()
+        )
+        mask = None if lean else self._mask(rows, wanted)
+        self._sampler, out = self._programs["sample", rows, lean](
+            head_of(self.params), self._sampler, hidden, settings, mask
+        )
+        out.copy_to_host_async()
+        tops = [self._sampling[pick.slot].top_logprobs if pick else None for pick in picks]
+
+        def read() -> list[Token | None]:
+            rows = zip(np.asarray(out), tops, strict=False)
+            return [None if top is None else sampler.decode(row, top) for row, top in rows]
+
+        return out, read
+
+    def _mask(self, rows: int, picks: Mapping[int, _Pick]) -> Any:
+        masks = {i: pick.mask for i, pick in picks.items() if pick.mask is not None}
+        if not masks:
+            return self._all_allowed[rows]
+        whole = self._blank_mask(rows)
+        for i, mask in masks.items():
+            whole[i] = mask
+        return whole
+
+    def _blank_mask(self, rows: int) -> np.ndarray:
+        return np.full(programs.mask_shape(self.plan, rows).shape, 0xFFFFFFFF, np.uint32)
+
+    def _padded(self, pages: Sequence[int]) -> np.ndarray:
+        """Page numbers past the pool's end move nothing."""
+        numbers = self.capacity.pages + np.arange(self.capacity.transfer_pages, dtype=np.int32)
+        numbers[: len(pages)] = pages
+        return numbers
+
+
+def _fit(sizes: Sequence[int], rows: int) -> int:
+    return next(size for size in sizes if size >= rows)

@@ -1,0 +1,223 @@
+"""Picks tokens on the device.
+
+Every sum over the vocabulary is a sum of integers, so its order cannot matter, and nothing sorts
+the vocabulary. Noise is a function of (seed, choice, position, token id). Ties go to the lowest id.
+"""
+
+import enum
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpy.typing as npt
+from flax import struct
+from jax import lax
+from jax.extend.random import threefry2x32_p
+
+from kapitsa_jax.engine.requests import MAX_TOP_LOGPROBS, Sampling, Token, Tokens
+from pallas_kernels.tiles import pinned
+from pallas_kernels.work import Work
+
+# Below this temperature the scaled logits would overflow, and the pick is greedy anyway.
+_COLDEST = 1e-6
+_BLOCK = 128
+
+
+class Field(enum.IntEnum):
+    """The columns of a row of settings, all int32. Those from TEMPERATURE on hold float32 bits."""
+
+    SLOT = 0  # Whose state takes the pick; negative for nobody's.
+    POSITION = enum.auto()  # Of the token that is picked.
+    FORCED = enum.auto()  # A token to score instead of picking one; negative to pick.
+    ADJUSTED = enum.auto()  # Whether the slot's counts and bias apply.
+    SEED_LOW = enum.auto()
+    SEED_HIGH = enum.auto()
+    CHOICE = enum.auto()
+    TOP_K = enum.auto()
+    TEMPERATURE = enum.auto()
+    TOP_P = enum.auto()
+    MIN_P = enum.auto()
+    PRESENCE = enum.auto()
+    FREQUENCY = enum.auto()
+    REPETITION = enum.auto()
+
+
+class SamplerState(struct.PyTreeNode):
+    last: jax.Array  # int32[slots]: the latest pick.
+    counts: jax.Array  # int32[slots, vocabulary]: twice the times generated, plus 1 if prompted.
+    bias: jax.Array  # f32[slots, vocabulary]
+
+
+def initial_state(slots: int, vocab_size: int) -> SamplerState:
+    shape = (slots, vocab_size)
+    return SamplerState(
+        jnp.zeros(slots, jnp.int32), jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32)
+    )
+
+
+def is_adjusted(sampling: Sampling) -> bool:
+    penalties = sampling.presence_penalty, sampling.frequency_penalty, sampling.repetition_penalty
+    return penalties != (0, 0, 1) or bool(sampling.logit_bias)
+
+
+def is_plain(sampling: Sampling) -> bool:
+    """Whether the lean program, which only takes the largest logit, gives all that is asked."""
+    greedy = sampling.temperature < _COLDEST
+    return greedy and not sampling.top_logprobs and not is_adjusted(sampling)
+
+
+def encode(sampling: Sampling) -> npt.NDArray[np.int32]:
+    """A row of settings. The caller fills in SLOT and POSITION."""
+    s, word = sampling, 1 << 32
+    integers = [-1, 0, -1, is_adjusted(s), s.seed, s.seed >> 32, s.choice, min(s.top_k, 1 << 30)]
+    floats = [s.temperature, s.top_p, s.min_p]
+    floats += [s.presence_penalty, s.frequency_penalty, s.repetition_penalty]
+    words = np.array([value % word for value in integers], np.uint32)
+    return np.concatenate([words.view(np.int32), np.array(floats, np.float32).view(np.int32)])
+
+
+def adjustments(
+    sampling: Sampling, prompt: Tokens, generated: Tokens, vocab_size: int
+) -> tuple[npt.NDArray[np.int32], npt.NDArray[np.float32]]:
+    """A slot's rows of `counts` and `bias`."""
+    counts = 2 * np.bincount(generated, minlength=vocab_size).astype(np.int32)
+    counts[prompt] |= 1
+    bias = np.zeros(vocab_size, np.float32)
+    for token, value in sampling.logit_bias:
+        bias[token] = value
+    return counts, bias
+
+
+def decode(row: npt.NDArray[np.int32], top: int) -> Token:
+    """Reads one row of what `sample` returns."""
+    ids, logprobs = row[0].tolist(), row[1].view(np.float32).tolist()
+    return Token(ids[0], logprobs[0], tuple(zip(ids[1 : top + 1], logprobs[1:], strict=False)))
+
+
+def sample(
+    logits: jax.Array, state: SamplerState, settings: jax.Array, mask: jax.Array | None, work: Work
+) -> tuple[SamplerState, jax.Array]:
+    """Picks for each row of f32[rows, vocabulary].
+
+    mask: uint32[rows, vocabulary / 32], a bit for each token allowed; None makes the lean program.
+    Returns the state and int32[rows, 2, n]: ids above the bits of their log-probabilities, first
+    the pick's and then the likeliest tokens'.
+    """
+    slot = settings[:, Field.SLOT]
+    slot = jnp.where((jnp.arange(len(slot)) < work.live) & (slot >= 0), slot, len(state.last))
+    if mask is None:
+        ids, logprobs = pinned(_lean, work, logits)
+    else:
+        full = functools.partial(_full, state, radix_bits=4 if work.tile > 1 else 1)
+        ids, logprobs = pinned(full, work, logits, settings, mask)
+        state = state.replace(counts=state.counts.at[slot, ids[:, 0]].add(2, mode="drop"))
+    state = state.replace(last=state.last.at[slot].set(ids[:, 0], mode="drop"))
+    return state, jnp.stack([ids, lax.bitcast_convert_type(logprobs, jnp.int32)], axis=1)
+
+
+def _lean(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    ids = jnp.argmax(logits, axis=1, keepdims=True)
+    return ids, _logprobs(logits, ids)
+
+
+def _full(
+    state: SamplerState, logits: jax.Array, settings: jax.Array, mask: jax.Array, radix_bits: int
+) -> tuple[jax.Array, jax.Array]:
+    def field(name: Field) -> jax.Array:
+        column = settings[:, name, None]
+        return (
+            lax.bitcast_convert_type(column, jnp.float32) if name >= Field.TEMPERATURE else column
+        )
+
+    slot, token = settings[:, Field.SLOT], jnp.arange(logits.shape[1], dtype=jnp.uint32)
+    counts, repetition = state.counts[slot], field(Field.REPETITION)
+    repeated = jnp.where(logits > 0, logits / repetition, logits * repetition)
+    penalty = (counts >> 1) * field(Field.FREQUENCY) + (counts > 1) * field(Field.PRESENCE)
+    adjusted = jnp.where(counts > 0, repeated, logits) - penalty + state.bias[slot]
+    adjusted = jnp.nan_to_num(jnp.where(field(Field.ADJUSTED) > 0, adjusted, logits))
+    allowed = (jnp.repeat(mask, 32, axis=1)[:, : len(token)] >> (token & 31)) & 1 > 0
+    adjusted = lax.optimization_barrier(jnp.where(allowed, adjusted, -jnp.inf))
+
+    temperature = field(Field.TEMPERATURE)
+    greedy = temperature < _COLDEST
+    scaled = (adjusted - adjusted.max(axis=1, keepdims=True)) / jnp.where(greedy, 1, temperature)
+    scaled = lax.optimization_barrier(scaled)
+    # 0 for the likeliest token, and larger the less likely one is.
+    rank = lax.bitcast_convert_type(jnp.abs(scaled), jnp.uint32)
+    top_k = jnp.where(field(Field.TOP_K) > 0, field(Field.TOP_K), len(token)).astype(jnp.uint32)
+    kept = _head(rank, jnp.ones_like(rank), top_k, radix_bits)
+
+    odds = lax.optimization_barrier(jnp.where(kept, jnp.exp(scaled), 0))
+    share = lax.optimization_barrier(odds * (2.0**31 / _exact_sum(odds)))
+    share, top_p = jnp.round(share).astype(jnp.uint32), field(Field.TOP_P)
+    wanted = top_p * share.sum(axis=1, keepdims=True).astype(jnp.float32)
+    kept &= (top_p >= 1) | _head(rank, share, jnp.maximum(wanted.astype(jnp.uint32), 1), radix_bits)
+    kept &= odds >= field(Field.MIN_P)
+
+    seed = [field(f) for f in (Field.SEED_HIGH, Field.SEED_LOW, Field.CHOICE, Field.POSITION)]
+    noise = lax.optimization_barrier(jnp.where(greedy, 0, _gumbel(seed, token)))
+    pick = jnp.argmax(jnp.where(kept, scaled + noise, -jnp.inf), axis=1, keepdims=True)
+    pick = jnp.where(field(Field.FORCED) >= 0, field(Field.FORCED), pick)
+    ids = jnp.concatenate([pick, _likeliest(logits)], axis=1)
+    return ids, _logprobs(logits, ids)
+
+
+def _exact_sum(x: jax.Array) -> jax.Array:
+    """Sums rows of values from 0 to 1 in fixed point, in limbs that cannot overflow."""
+    bits = 32 - x.shape[1].bit_length()
+    total = jnp.zeros((len(x), 1), jnp.float32)
+    for limb in (1, 2, 3):
+        x *= 2.0**bits
+        digits = jnp.floor(x)
+        x -= digits
+        counted = digits.astype(jnp.uint32).sum(axis=1, keepdims=True)
+        total += counted.astype(jnp.float32) * 2.0 ** (-bits * limb)
+    return lax.optimization_barrier(total)
+
+
+def _logprobs(logits: jax.Array, ids: jax.Array) -> jax.Array:
+    top = logits.max(axis=1, keepdims=True)
+    mass = _exact_sum(lax.optimization_barrier(jnp.exp(logits - top)))
+    return jnp.take_along_axis(logits, ids, axis=1) - top - lax.optimization_barrier(jnp.log(mass))
+
+
+def _head(rank: jax.Array, weight: jax.Array, wanted: jax.Array, radix_bits: int) -> jax.Array:
+    """The fewest tokens, taken in order of rank and then id, whose weights reach `wanted`."""
+
+    def weight_before(edge: jax.Array) -> jax.Array:
+        return jnp.where(rank < edge, weight, 0).sum(axis=1, keepdims=True)
+
+    def refine(turn: jax.Array, edge: jax.Array) -> jax.Array:
+        unit = jnp.uint32(1) << (32 - radix_bits * (turn + 1)).astype(jnp.uint32)
+        short = [weight_before(edge + digit * unit) < wanted for digit in range(1, 1 << radix_bits)]
+        return edge + jnp.sum(jnp.stack(short), axis=0, dtype=jnp.uint32) * unit
+
+    # The last rank before which the weight still falls short, found digit by digit.
+    start = jnp.zeros((len(rank), 1), jnp.uint32)
+    edge = lax.fori_loop(0, 32 // radix_bits, refine, start, unroll=radix_bits > 1)
+    tied = jnp.where(rank == edge, weight, 0)
+    before = weight_before(edge) + jnp.cumsum(tied, axis=1) - tied
+    return (rank < edge) | ((rank == edge) & (before < wanted))
+
+
+def _gumbel(seed: list[jax.Array], token: jax.Array) -> jax.Array:
+    key = threefry2x32_p.bind(*(lax.bitcast_convert_type(word, jnp.uint32) for word in seed))
+    bits, _ = threefry2x32_p.bind(*jnp.broadcast_arrays(*key, token, jnp.uint32(0)))
+    # Small draws make the large noise, and float32 resolves those best.
+    uniform = jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    return -jnp.log(-jnp.log1p(-uniform))
+
+
+def _likeliest(logits: jax.Array) -> jax.Array:
+    """The n likeliest ids lie in the n blocks with the largest maxima."""
+    rows, size = logits.shape
+    padded = jnp.pad(logits, ((0, 0), (0, -size % _BLOCK)), constant_values=-jnp.inf)
+    blocks = padded.reshape(rows, -1, _BLOCK)
+    best = jnp.sort(_largest(blocks.max(axis=2)), axis=1)
+    index = _largest(jnp.take_along_axis(blocks, best[..., None], axis=1).reshape(rows, -1))
+    return jnp.take_along_axis(best, index // _BLOCK, axis=1) * _BLOCK + index % _BLOCK
+
+
+def _largest(values: jax.Array) -> jax.Array:
+    return jnp.argsort(values, axis=1, stable=True, descending=True)[:, :MAX_TOP_LOGPROBS]

@@ -1,0 +1,83 @@
+"""Copies pages between spare device memory and the host, off the step loop's thread."""
+
+import collections
+import ctypes
+import mmap
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+
+from kapitsa_jax.engine.cuda import Driver
+from kapitsa_jax.engine.device import HostPage
+
+_SLAB_BYTES = 64 << 20
+
+
+class Transfers:
+    """Through JAX and ordinary memory, for any device."""
+
+    def __init__(self, staging: jax.ShapeDtypeStruct) -> None:
+        self._staging = staging
+        self._page_bytes = staging.size // staging.shape[0] * staging.dtype.itemsize
+
+    def host_pages(self, count: int) -> list[HostPage]:
+        return [self._page() for _ in range(count)]
+
+    def to_host(self, staged: jax.Array, count: int) -> list[HostPage]:
+        pages = self.host_pages(count)
+        for page, data in zip(pages, np.asarray(staged), strict=False):
+            page[:] = data.reshape(-1).view(np.uint8)
+        return pages
+
+    def to_device(self, pages: Sequence[HostPage]) -> jax.Array:
+        data = np.empty(self._staging.shape, self._staging.dtype)
+        for page, to in zip(pages, data, strict=False):
+            to.reshape(-1).view(np.uint8)[:] = page
+        return jax.device_put(data).block_until_ready()
+
+    def _page(self) -> HostPage:
+        size = self._page_bytes
+        spare = np.empty(size + mmap.PAGESIZE, np.uint8)
+        start = -spare.ctypes.data % mmap.PAGESIZE
+        return spare[start : start + size]
+
+
+class PinnedTransfers(Transfers):
+    """Straight between a GPU and page-locked memory, which is recycled since locking is slow."""
+
+    def __init__(
+        self, staging: jax.ShapeDtypeStruct, driver: Driver, blank: Callable[[], jax.Array]
+    ) -> None:
+        super().__init__(staging)
+        self._driver, self._blank = driver, blank
+        self._free: collections.deque[int] = collections.deque()
+        self._growing = threading.Lock()
+
+    def to_host(self, staged: jax.Array, count: int) -> list[HostPage]:
+        pages = self.host_pages(count)
+        self._driver.copy(self._pairs(pages, staged), self._page_bytes)
+        return pages
+
+    def to_device(self, pages: Sequence[HostPage]) -> jax.Array:
+        staged = self._blank()  # Nothing else has seen it yet, so it may still be written.
+        self._driver.copy(((d, h) for h, d in self._pairs(pages, staged)), self._page_bytes)
+        return staged
+
+    def _pairs(self, pages: Sequence[HostPage], staged: jax.Array) -> list[tuple[int, int]]:
+        base = staged.block_until_ready().unsafe_buffer_pointer()
+        return [(page.ctypes.data, base + i * self._page_bytes) for i, page in enumerate(pages)]
+
+    def _page(self) -> HostPage:
+        stride = -(-self._page_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        with self._growing:
+            if not self._free:
+                size = max(1, _SLAB_BYTES // stride) * stride
+                base = self._driver.pinned(size)
+                self._free.extend(range(base, base + size, stride))
+            address = self._free.pop()
+        memory = (ctypes.c_uint8 * self._page_bytes).from_address(address)
+        weakref.finalize(memory, self._free.append, address)
+        return np.frombuffer(memory, np.uint8)

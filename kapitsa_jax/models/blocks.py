@@ -1,0 +1,112 @@
+"""The blocks that families share: attention and the gated MLP."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kapitsa_jax.models.config import Context, Tensor
+from pallas_kernels import attention, matmul, rotary
+
+
+@dataclasses.dataclass(frozen=True)
+class Mlp:
+    width: int
+    inner: int
+
+    planes = 0
+
+    @property
+    def fits_mosaic(self) -> bool:
+        return self.inner % matmul.GROUP == 0
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {
+            "gate_proj.weight": Tensor.linear(self.inner, self.width),
+            "up_proj.weight": Tensor.linear(self.inner, self.width),
+            "down_proj.weight": Tensor.linear(self.width, self.inner),
+        }
+
+    def pack(self, tensors: Mapping[str, jax.Array], dtype: jnp.dtype) -> Any:
+        up = matmul.interleave(tensors["gate_proj.weight"], tensors["up_proj.weight"])
+        return {"in": up.astype(dtype), "out": tensors["down_proj.weight"].astype(dtype)}
+
+    def fixed_state(self, rows: int, dtype: jnp.dtype) -> None:
+        return None
+
+    def apply(
+        self, params: Any, x: jax.Array, pool: jax.Array | None, fixed: None, context: Context
+    ) -> tuple[jax.Array, jax.Array | None, None]:
+        inner = matmul.project_gated(x, params["in"], context.work)
+        return matmul.project_parts(inner, params["out"], context.work), pool, fixed
+
+
+@dataclasses.dataclass(frozen=True)
+class Attention:
+    width: int
+    heads: attention.Heads
+    rotated: int  # How many of a head's first columns rotate.
+    norm_eps: float | None = None  # Of the norms of q and k, if there are any.
+    norm_offset: float = 0.0
+
+    @property
+    def planes(self) -> int:
+        return 2 * self.heads.kv
+
+    @property
+    def fits_mosaic(self) -> bool:
+        return self.heads.size in (128, 256)
+
+    def tensors(self) -> dict[str, Tensor]:
+        query, kv = self.heads.query * self.heads.size, self.heads.kv * self.heads.size
+        tensors = {
+            "q_proj.weight": Tensor.linear(query * (1 + self.heads.gated), self.width),
+            "k_proj.weight": Tensor.linear(kv, self.width),
+            "v_proj.weight": Tensor.linear(kv, self.width),
+            "o_proj.weight": Tensor.linear(self.width, query),
+        }
+        if self.norm_eps is not None:
+            norm = Tensor.norm(self.heads.size, self.norm_offset)
+            tensors |= {"q_norm.weight": norm, "k_norm.weight": norm}
+        return tensors
+
+    def pack(self, tensors: Mapping[str, jax.Array], dtype: jnp.dtype) -> Any:
+        heads, order = self.heads, self._column_order()
+        # A gated model publishes each head's gate right after its query.
+        q = tensors["q_proj.weight"].reshape(heads.query, -1, heads.size, self.width)
+        k = tensors["k_proj.weight"].reshape(heads.kv, heads.size, self.width)
+        parts = [q[:, 0, order], k[:, order], tensors["v_proj.weight"], q[:, 1:]]
+        scales = jnp.ones((heads.query + heads.kv, heads.size), jnp.float32)
+        if self.norm_eps is not None:
+            names = ["q_norm.weight"] * heads.query + ["k_norm.weight"] * heads.kv
+            scales = jnp.stack([tensors[name] for name in names])[:, order].astype(jnp.float32)
+            scales += self.norm_offset
+        return {
+            "in": jnp.concatenate([part.reshape(-1, self.width) for part in parts]).astype(dtype),
+            "scales": scales,
+            "out": tensors["o_proj.weight"].astype(dtype),
+        }
+
+    def _column_order(self) -> np.ndarray:
+        """Puts the columns that rotate together half a head apart. q . k is the same sum."""
+        turning = np.arange(self.rotated).reshape(2, -1)
+        still = np.arange(self.rotated, self.heads.size).reshape(2, -1)
+        return np.concatenate([turning, still], axis=1).reshape(-1)
+
+    def fixed_state(self, rows: int, dtype: jnp.dtype) -> None:
+        return None
+
+    def apply(
+        self, params: Any, x: jax.Array, pool: jax.Array | None, fixed: None, context: Context
+    ) -> tuple[jax.Array, jax.Array, None]:
+        assert pool is not None
+        work = context.work
+        projected = matmul.project(x, params["in"], work)
+        rotated = rotary.rotate(
+            projected, context.cos, context.sin, params["scales"], work, self.norm_eps
+        )
+        mixed, pool = attention.attend(rotated, projected, pool, context.plane, work, self.heads)
+        return matmul.project_parts(mixed, params["out"], work), pool, fixed

@@ -1,0 +1,28 @@
+"""The supported families, by the `model_type` of their config.json."""
+
+from kapitsa_jax.errors import StartupError
+from kapitsa_jax.models import llama, qwen3_5
+from kapitsa_jax.models.config import Config
+from kapitsa_jax.models.source import Source
+
+FAMILIES = {
+    "llama": llama.configure,
+    "qwen3_5": qwen3_5.configure,
+    "qwen3_5_text": qwen3_5.configure,
+}
+
+
+def configure(source: Source) -> Config:
+    outer, text = source.config, source.text_config
+    family = outer.get("model_type")
+    if not isinstance(family, str) or family not in FAMILIES:
+        raise StartupError(
+            f"{source.name} has model_type {family!r}; supported are {', '.join(FAMILIES)}."
+        )
+    if not isinstance(text, dict):
+        raise StartupError("config.json needs text_config to be an object.")
+    # MLX writes the second name.
+    if any(c.get(name) for c in (outer, text) for name in ("quantization_config", "quantization")):
+        raise StartupError(f"{source.name} is quantised; use its bfloat16 or float32 weights.")
+    tied = outer.get("tie_word_embeddings", text.get("tie_word_embeddings"))
+    return FAMILIES[family]({**text, "tie_word_embeddings": tied})

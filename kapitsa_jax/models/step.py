@@ -1,0 +1,79 @@
+"""The model as a pure function over explicit state."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from kapitsa_jax.models.config import Block, Config, Context
+from pallas_kernels import GRID, matmul, norm, rotary
+from pallas_kernels.work import Chunks, Form, Rows, Work, token_positions
+
+
+class Params(struct.PyTreeNode):
+    embedding: jax.Array  # [vocabulary rounded up to whole tiles, width]
+    head: jax.Array | None  # Likewise; None if it is the embedding.
+    norms: tuple[jax.Array, ...]  # f32[width] before each block, and before the head.
+    blocks: tuple[Any, ...]
+
+
+class State(struct.PyTreeNode):
+    pool: jax.Array  # [pages, planes, GRID, head_size]: what grows with each token.
+    fixed: tuple[Any, ...]  # For each block, what is valid at one position only: [rows, ...].
+
+
+class Batch(struct.PyTreeNode):
+    tokens: jax.Array  # int32[rows]
+    work: Rows | Chunks
+
+
+def state_shapes(config: Config, form: Form, dtype: jnp.dtype, pages: int, rows: int) -> State:
+    shape = (pages, config.planes, GRID, config.head_size)
+    pool: Any = jax.ShapeDtypeStruct(shape, form.storage(dtype))
+    return State(pool, tuple(layer.block.fixed_state(rows, dtype) for layer in config.layers))
+
+
+def step(config: Config, params: Params, state: State, batch: Batch) -> tuple[State, jax.Array]:
+    """Runs a prefill or a decode step. Gives the new state and the [rows, width] for `logits`."""
+    work = batch.work
+    frequencies = np.zeros(config.head_size // 2, np.float32)
+    frequencies[: len(config.frequencies)] = config.frequencies
+    cos, sin = rotary.angles(token_positions(work), jnp.asarray(frequencies), work)
+    stream = params.embedding[batch.tokens]
+    parts = jnp.zeros_like(stream)[:, None]
+    pool, fixed, plane = state.pool, [], 0
+    for layer, scale, weights, held in zip(
+        config.layers, params.norms[:-1], params.blocks, state.fixed, strict=True
+    ):
+        block = layer.block
+        context = Context(work, cos, sin, jnp.array([plane], jnp.int32))
+        stream, x = _add_norm(stream, parts, scale, work, config.eps)
+        parts, written, held = _apply(
+            block, weights, x, pool if block.planes else None, held, context
+        )
+        pool = written if block.planes else pool
+        fixed.append(held)
+        plane += block.planes
+    _, hidden = _add_norm(stream, parts, params.norms[-1], work, config.eps)
+    return State(pool, tuple(fixed)), hidden
+
+
+def logits(config: Config, head: jax.Array, hidden: jax.Array, work: Work) -> jax.Array:
+    """f32[rows, vocab_size]. The head always runs in decode arithmetic."""
+    return matmul.project(hidden, head, work, jnp.float32)[:, : config.vocab_size]
+
+
+def head_of(params: Params) -> jax.Array:
+    return params.embedding if params.head is None else params.head
+
+
+# Each under its own jit, so that a kind of block is traced and lowered once.
+_add_norm = jax.jit(norm.add_norm, static_argnums=4)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _apply(block: Block, *arguments: Any) -> Any:
+    return block.apply(*arguments)

@@ -1,0 +1,151 @@
+"""Builds a model's parameters on the device: from a checkpoint, or seeded and random."""
+
+import collections
+import dataclasses
+import functools
+import hashlib
+import math
+import os
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import tqdm
+
+from kapitsa_jax.models.checkpoint import EMBEDDING, HEAD, Checkpoint
+from kapitsa_jax.models.config import Block, Config, Tensor
+from kapitsa_jax.models.step import Params
+from pallas_kernels import matmul
+
+_FINAL_NORM = "norm.weight"
+# Tensors that wait in host memory for their hash may take up about this much.
+_HASH_BACKLOG = 4 << 30
+
+
+@dataclasses.dataclass(frozen=True)
+class _Table:
+    """The embedding or the head."""
+
+    vocab_size: int
+    width: int
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {"": Tensor.linear(self.vocab_size, self.width)}
+
+    def pack(self, tensors: Mapping[str, jax.Array], dtype: jnp.dtype) -> jax.Array:
+        return jnp.pad(tensors[""].astype(dtype), ((0, -self.vocab_size % matmul.GROUP), (0, 0)))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Norm:
+    width: int
+    offset: float
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {"": Tensor.norm(self.width, self.offset)}
+
+    def pack(self, tensors: Mapping[str, jax.Array], dtype: jnp.dtype) -> jax.Array:
+        return tensors[""].astype(jnp.float32) + self.offset
+
+
+type _Part = Block | _Table | _Norm
+
+
+def _parts(config: Config) -> Iterator[tuple[str, _Part]]:
+    """Each piece that is packed on its own, with the prefix of its tensors."""
+    table, norm = _Table(config.vocab_size, config.width), _Norm(config.width, config.norm_offset)
+    yield EMBEDDING, table
+    if not config.tied:
+        yield HEAD, table
+    for layer in config.layers:
+        yield layer.norm, norm
+        yield layer.prefix, layer.block
+    yield _FINAL_NORM, norm
+
+
+def _assemble(config: Config, packed: Mapping[str, Any]) -> Params:
+    return Params(
+        embedding=packed[EMBEDDING],
+        head=packed.get(HEAD),
+        norms=(*(packed[layer.norm] for layer in config.layers), packed[_FINAL_NORM]),
+        blocks=tuple(packed[layer.prefix] for layer in config.layers),
+    )
+
+
+def published_tensors(config: Config) -> dict[str, Tensor]:
+    return {
+        prefix + name: tensor
+        for prefix, part in _parts(config)
+        for name, tensor in part.tensors().items()
+    }
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _pack(part: _Part, dtype: jnp.dtype, tensors: Mapping[str, jax.Array]) -> Any:
+    return part.pack(tensors, dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _draw(part: _Part, dtype: jnp.dtype, seed: jax.Array) -> Any:
+    key, tensors = jax.random.key(seed), {}
+    for i, (name, t) in enumerate(part.tensors().items()):
+        drawn = jax.random.uniform(jax.random.fold_in(key, i), t.shape, jnp.float32, t.low, t.high)
+        tensors[name] = drawn.astype(dtype)
+    return part.pack(jax.lax.optimization_barrier(tensors), dtype)
+
+
+def random_params(config: Config, dtype: jnp.dtype) -> Params:
+    packed = {prefix: _draw(part, dtype, i) for i, (prefix, part) in enumerate(_parts(config))}
+    return _assemble(config, packed)
+
+
+def param_shapes(config: Config, dtype: jnp.dtype) -> Params:
+    return jax.eval_shape(lambda: random_params(config, dtype))
+
+
+def load_params(config: Config, dtype: jnp.dtype, checkpoint: Checkpoint) -> tuple[Params, bytes]:
+    """Streams the weights to the device. Also gives a hash of them, computed meanwhile."""
+    total = sum(math.prod(tensor.shape) for tensor in published_tensors(config).values())
+    packed: dict[str, Any] = {}
+    with (
+        _Hasher() as hasher,
+        tqdm.tqdm(desc="Loading weights", total=total, unit=" weights", unit_scale=True) as bar,
+    ):
+        previous = None
+        for prefix, part in _parts(config):
+            tensors = {name: hasher.add(checkpoint.read(prefix + name)) for name in part.tensors()}
+            jax.block_until_ready(previous)  # Unpacked copies must not pile up on the device.
+            previous = packed[prefix] = _pack(part, dtype, tensors)
+            bar.update(sum(tensor.size for tensor in tensors.values()))
+        return _assemble(config, packed), hasher.digest()
+
+
+class _Hasher(ThreadPoolExecutor):
+    """SHA-256 over the SHA-256 of each piece of each tensor, so that threads can share it."""
+
+    _PIECE = 16 << 20
+
+    def __init__(self) -> None:
+        super().__init__(os.cpu_count(), "hash")
+        self._whole = hashlib.sha256()
+        self._pending: collections.deque[tuple[Future[Any], int]] = collections.deque()
+
+    def add(self, tensor: np.ndarray) -> np.ndarray:
+        kind = np.frombuffer(tensor.dtype.name.encode(), np.uint8)
+        data = tensor.reshape(-1).view(np.uint8)
+        for piece in (kind, *np.split(data, range(self._PIECE, len(data), self._PIECE))):
+            self._pending.append((self.submit(hashlib.sha256, piece.data), len(piece)))
+        self._settle(_HASH_BACKLOG)
+        return tensor
+
+    def digest(self) -> bytes:
+        self._settle(0)
+        return self._whole.digest()
+
+    def _settle(self, backlog: int) -> None:
+        pending = self._pending
+        while pending and (pending[0][0].done() or sum(size for _, size in pending) > backlog):
+            self._whole.update(pending.popleft()[0].result().digest())

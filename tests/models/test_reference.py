@@ -1,0 +1,118 @@
+"""Log-probabilities against transformers', from the files that tools/make_fixtures.py wrote.
+
+KAPITSA_REFERENCE names one more folder of that script's, such as a full-size shape on a GPU.
+"""
+
+import functools
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from kapitsa_jax.engine.device import Row, Span
+from kapitsa_jax.engine.options import ModelOptions
+from kapitsa_jax.engine.requests import Sampling
+from kapitsa_jax.engine.startup import open_device
+from kapitsa_jax.errors import StartupError
+from kapitsa_jax.models.source import find_source
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODELS = {name: FIXTURES / name for name in ("qwen3.5-text", "qwen3.5-wrapped", "llama")}
+MODELS["smollm2"] = FIXTURES / "smollm2-135m"
+if "KAPITSA_REFERENCE" in os.environ:
+    MODELS["given"] = Path(os.environ["KAPITSA_REFERENCE"])
+LENGTHS = (1, 2, 63, 64, 65, 127, 128, 129, 257)
+
+
+@functools.lru_cache(maxsize=1)
+def open_runner(name, dtype):
+    model = str(MODELS[name])
+    if name == "smollm2":
+        model = SMOLLM2
+        try:
+            find_source(model)
+        except StartupError as error:
+            if os.environ.get("CI"):
+                raise
+            pytest.skip(str(error))
+    options = ModelOptions(model=model, dtype=dtype, device_cache_gib=0.5, step_tokens=256)
+    return open_device(options).runner
+
+
+def prefill(runner, tokens, length, scored=False):
+    """The results of each step that prefills `tokens[:length]`."""
+    runner.assign(0, Sampling(top_logprobs=20), tokens, tokens[:0])
+    results = []
+    for start in range(0, length, 256):
+        end = min(start + 256, length)
+        following = tokens[start + 1 : end + 1] if scored else None
+        span = Span(0, start, tokens[start:end], range(-(-end // 64)), {}, end == length, following)
+        results += runner.prefill([span]).results()
+    return results
+
+
+def decode(runner, tokens, length, count):
+    """The picks after a prompt of `length`, and after each of the next `count` true tokens."""
+    picks = [prefill(runner, tokens, length)[-1].token]
+    for position in range(length, length + count):
+        row = Row(0, position, range(position // 64 + 1), int(tokens[position]))
+        picks.append(runner.decode([row]).results()[0].token)
+    return picks
+
+
+def errors(picks, reference, first):
+    """Ours and transformers' bfloat16 errors, on the ids that both rank in their top 20."""
+    ours, theirs = [], []
+    for position, pick in enumerate(picks, first):
+        found = dict(pick.top)
+        for rank, token in enumerate(reference["ids"][position].tolist()):
+            if token in found:
+                exact = reference["float32"][position, rank]
+                ours.append(found[token] - exact)
+                theirs.append(reference["bfloat16"][position, rank] - exact)
+    assert len(ours) > 12 * len(picks)
+    return np.array(ours), np.array(theirs)
+
+
+def rms(values):
+    return float(np.sqrt(np.mean(np.square(values))))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_float32_matches_within_2e_3(name):
+    runner, reference = open_runner(name, "float32"), dict(np.load(MODELS[name] / "reference.npz"))
+    tokens = reference["tokens"]
+    steps = prefill(runner, tokens, len(tokens) - 1, scored=True)
+    scores = [score for step in steps for score in step.scores]
+    assert [score.id for score in scores] == tokens[1:].tolist()
+    worst = np.abs([score.logprob for score in scores] - reference["next_float32"]).max()
+    worst = max(worst, np.abs(errors(scores, reference, 0)[0]).max())
+    for length in LENGTHS:
+        picks = decode(runner, tokens, length, 5)
+        worst = max(worst, np.abs(errors(picks, reference, length - 1)[0]).max())
+    print(f"{name}: largest float32 error {worst:.2e}")
+    assert worst < 2e-3
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_bfloat16_is_as_close_to_float32_as_transformers_is(name):
+    runner, reference = open_runner(name, "bfloat16"), dict(np.load(MODELS[name] / "reference.npz"))
+    tokens = reference["tokens"]
+    steps = prefill(runner, tokens, len(tokens) - 1, scored=True)
+    scores = [score for step in steps for score in step.scores]
+    start = len(tokens) - 51
+    measured = {
+        "next tokens": (
+            [score.logprob for score in scores] - reference["next_float32"],
+            reference["next_bfloat16"] - reference["next_float32"],
+        ),
+        "prefill": errors(scores, reference, 0),
+        "decode": errors(decode(runner, tokens, start, 50), reference, start - 1),
+    }
+    for what, (ours, theirs) in measured.items():
+        print(
+            f"{name}, {runner.description}, {what}: RMS {rms(ours):.4f} against {rms(theirs):.4f}"
+        )
+        assert rms(ours) <= 1.5 * rms(theirs)
