@@ -11,6 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
+from kapitsa_jax.errors import StartupError
+
 _MIB = 1 << 20
 _DISK_BLOCK = 4 * _MIB
 _DISK_THREADS = 16
@@ -30,7 +32,11 @@ def measure_limits(dtype: str | None, folder: Path | None) -> Limits:
     """Call it before opening an engine. `folder` is on the disk to measure."""
     # In a process of its own, so that the engine finds JAX unconfigured and all memory free.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        limits = pool.submit(_device_limits, dtype).result()
+        try:
+            limits = pool.submit(_device_limits, dtype).result()
+        except (RuntimeError, MemoryError) as error:
+            reason = str(error).partition("\n")[0]
+            raise StartupError(f"Cannot measure the device's limits: {reason}") from error
     if limits.host is None or folder is None:
         return limits
     return dataclasses.replace(limits, disk=disk_bandwidth(folder, 1024 * _MIB))
