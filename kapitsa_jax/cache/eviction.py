@@ -13,9 +13,9 @@ type Policy = Callable[[Checkpoint[Any]], float]
 
 # Chances of a hit, relative to the end of a conversation that has not come back yet.
 _PARTIAL = 1 / 1024
-_OLD = 1 / 16
+_OLD = 1 / 8
 _RETURNING = 2.0
-_SHARED = 4.0
+_SHARED = 4.0  # Or an anchor, which is likely to become shared.
 
 _CLASSES_PER_DOUBLING = 2
 _YOUNGEST = 1e-3  # Seconds. Lets worth decide among checkpoints of this very moment.
@@ -26,15 +26,19 @@ def compute_per_byte(checkpoint: Checkpoint[Any]) -> float:
     if checkpoint.usage.partial:
         return _PARTIAL
     fallback = checkpoint.above
-    if checkpoint.old:
-        chance = _OLD
-    else:
-        chance = _SHARED if checkpoint.shared else _RETURNING if checkpoint.usage.turns else 1.0
-        # Old checkpoints go first, so this one cannot count on them.
-        while fallback is not None and fallback.old:
-            fallback = fallback.above
+    # Old checkpoints go first, so no other can count on them.
+    while fallback is not None and fallback.old and not checkpoint.old:
+        fallback = fallback.above
     saved = checkpoint.depth - (fallback.depth if fallback else 0)
-    return chance * saved / (saved + len(checkpoint.snapshot))
+    return _chance(checkpoint) * saved / (saved + len(checkpoint.snapshot))
+
+
+def _chance(checkpoint: Checkpoint[Any]) -> float:
+    if checkpoint.old:
+        return _OLD
+    if checkpoint.shared or checkpoint.usage.anchor:
+        return _SHARED
+    return _RETURNING if checkpoint.usage.turns else 1.0
 
 
 def least_recently_used(checkpoint: Checkpoint[Any]) -> float:

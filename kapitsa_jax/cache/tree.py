@@ -1,6 +1,6 @@
 """The prefix tree of one tier. With a block, a tier holds every block before it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from kapitsa_jax.cache.eviction import Policy, Ranking
 from kapitsa_jax.cache.keys import Key, Prefix
@@ -95,6 +95,25 @@ class Tree[P]:
         checkpoint.usage.used = now
         checkpoint.offered = False
         self._ranking.update(checkpoint)
+
+    def use(
+        self, keys: Sequence[Key], depth: int, hinted: Collection[int], now: float
+    ) -> list[Checkpoint[P]]:
+        """Refreshes and returns the checkpoints that a prompt resuming at `depth` leans on.
+
+        An anchor that the prompt passes without a hint, such as an earlier user message, lapses.
+        """
+        used, along = [], list(self.along(keys, depth))
+        for checkpoint in reversed(along):
+            usage, was_anchor = checkpoint.usage, checkpoint.usage.anchor
+            goes_back = checkpoint.depth == depth and bool(checkpoint.below)
+            usage.anchor = goes_back or checkpoint.depth in hinted
+            if checkpoint is along[0] or usage.anchor or checkpoint.shared:
+                self.touch(checkpoint, now)
+                used.append(checkpoint)
+            elif was_anchor:
+                self._ranking.update(checkpoint)
+        return used
 
     def hold(self, block: Block[P] | None) -> None:
         """Keeps a block, and so all before it, until `release`."""

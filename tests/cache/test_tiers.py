@@ -199,3 +199,20 @@ def test_shutdown_saves_the_most_valuable_first_and_stops_in_time(tmp_path):
     rig.engine.close()
     assert world.now - start < 2.5 and snapshots(tmp_path) < 4
     assert Rig(tiers, world=world, snapshot_pages=25).ask(tokens(2, 1000)).disk == 960
+
+
+def test_the_hint_of_an_earlier_user_message_lapses(tmp_path):
+    rig, prompt = tiered(tmp_path), tokens(0, 500)
+    for turn in range(1, 9):
+        message, prompt = len(prompt), join(prompt, tokens(turn, 200))
+        rig.ask(prompt, hints=(300, message + 100))
+    rig.rest(10)
+    assert snapshots(tmp_path) == 3  # The system text, the last user message and the end.
+
+
+def test_a_prompt_that_is_sent_again_later_is_saved_although_superseded(tmp_path):
+    rig, prompt = tiered(tmp_path), tokens(0, 1000)
+    for length in (500, 1000, 500):
+        rig.ask(prompt[:length])
+    rig.engine.close()
+    assert tiered(tmp_path).ask(prompt[:500]).disk == 448

@@ -1,7 +1,6 @@
 """All tiers together, as the scheduler uses them."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Executor
 from typing import Any
@@ -11,7 +10,6 @@ import psutil
 from kapitsa_jax.cache.eviction import Policy, staleness
 from kapitsa_jax.cache.index import Index, Plan
 from kapitsa_jax.cache.keys import Key
-from kapitsa_jax.cache.nodes import Checkpoint
 from kapitsa_jax.cache.pool import Pool
 from kapitsa_jax.cache.rates import Rates
 from kapitsa_jax.cache.tree import Tree
@@ -109,39 +107,32 @@ class Cache:
 
     def turns(self, keys: Sequence[Key], depth: int) -> int | None:
         """How often the conversation that resumes at a depth has come back; None if it is new."""
-        for tree in self._trees():
-            if checkpoint := next(tree.along(keys, depth), None):
+        for tree in (self.index.device, self.index.host, self.index.disk):
+            if tree and (checkpoint := next(tree.along(keys, depth), None)):
                 return None if checkpoint.shared else checkpoint.usage.turns
         return None
 
     def touch(self, keys: Sequence[Key], depth: int, hinted: Collection[int]) -> None:
         """Refreshes, in every tier, the checkpoints that a prompt resuming at `depth` leans on."""
         now = self._around.clock.time()
-        for tree in self._trees():
-            along = enumerate(tree.along(keys, depth))
-            used = [c for rank, c in along if rank == 0 or c.shared or c.depth in hinted]
-            if self.disk and tree is self.disk.tree:
-                if used:
-                    self.disk.touch([checkpoint.key for checkpoint in used], now)
-                continue
-            for checkpoint in used:
-                checkpoint.usage.anchor |= checkpoint.depth in hinted
-                tree.touch(checkpoint, now)
+        for tree in self._in_memory():
+            for checkpoint in tree.use(keys, depth, hinted, now):
                 self.saver.note(checkpoint)
+        if self.disk and self.disk.tree.match(keys, depth):
+            self.disk.touch(keys, depth, hinted, now)
 
     def write_all(self) -> None:
         """Queues all that is in memory for the disk, most valuable first."""
         now, policy = self._around.clock.time(), self._around.policy
-        trees = [tree for tree in (self.index.device, self.index.host) if tree]
-        checkpoints: list[Checkpoint[Any]] = sorted(
-            itertools.chain.from_iterable(tree.checkpoints.values() for tree in trees),
+        checkpoints = sorted(
+            (c for tree in self._in_memory() for c in tree.checkpoints.values()),
             key=lambda checkpoint: -staleness(checkpoint.usage.used, policy(checkpoint), now),
         )
         for checkpoint in checkpoints:
             self.saver.write_first(checkpoint)
 
-    def _trees(self) -> list[Tree[Any]]:
-        return [tree for tree in (self.index.device, self.index.host, self.index.disk) if tree]
+    def _in_memory(self) -> list[Tree[Any]]:
+        return [tree for tree in (self.index.device, self.index.host) if tree]
 
     def _size_host(self, options: TierOptions, capacity: Capacity) -> int:
         if capacity.shares_host_memory:

@@ -1,7 +1,7 @@
 """The disk tier as the step loop sees it. No call here waits for a file."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Executor, Future
 
 from kapitsa_jax.cache.keys import Key, snapshot_key
@@ -16,6 +16,7 @@ from kapitsa_jax.store.shelf import Shelf
 
 _READ_THREADS = 16
 _MAINTENANCE_SECONDS = 10.0
+_CLOSING_SECONDS = 0.25
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -89,8 +90,8 @@ class Disk:
         self._maintained = self._clock.monotonic()
         self._chores.append(self._writer.submit(self._keeper.maintain))
 
-    def touch(self, keys: Sequence[Key], now: float) -> None:
-        self._chores.append(self._writer.submit(self._keeper.touch, keys, now))
+    def touch(self, keys: Sequence[Key], depth: int, hinted: Collection[int], now: float) -> None:
+        self._chores.append(self._writer.submit(self._keeper.touch, keys, depth, hinted, now))
 
     def pin(self, key: Key) -> None:
         self._keeper.pins[key] += 1
@@ -113,7 +114,12 @@ class Disk:
         return self._writer.submit(self._write, write)
 
     def close(self) -> None:
+        """Lets the file that is being written end, unless the disk hangs, and writes no more."""
         self._keeper.stopping = True
+        last = self._writer.submit(lambda: None)
+        deadline = self._clock.monotonic() + _CLOSING_SECONDS
+        while not last.done() and self._clock.monotonic() < deadline:
+            self._clock.sleep(0.0005)
         self._readers.shutdown(wait=False, cancel_futures=True)
         self._writer.shutdown(wait=False, cancel_futures=True)
 

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import errno
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from kapitsa_jax.cache.keys import Key
 from kapitsa_jax.cache.tree import kept_by
@@ -73,16 +73,14 @@ class Keeper:
             self._expire()
             self._make_room(0, lambda checkpoint: True)
 
-    def touch(self, keys: Sequence[Key], now: float) -> None:
-        for key in keys:
-            if checkpoint := self._catalog.tree.checkpoints.get(key):
-                self._catalog.tree.touch(checkpoint, now)
-                try:
-                    self._shelf.touch(entry_key(checkpoint), now)
-                except FileNotFoundError:
-                    self.damage.append((Kind.ENTRY, key))
-                except OSError:
-                    pass  # It will look older after a restart, and no more.
+    def touch(self, keys: Sequence[Key], depth: int, hinted: Collection[int], now: float) -> None:
+        for checkpoint in self._catalog.tree.use(keys, depth, hinted, now):
+            try:
+                self._shelf.touch(entry_key(checkpoint), now)
+            except FileNotFoundError:
+                self.damage.append((Kind.ENTRY, checkpoint.key))
+            except OSError:
+                pass  # It will look older after a restart, and no more.
 
     def write(self, write: Write) -> bool:
         """Stores an entry with its new files, or counts it as skipped."""
@@ -125,10 +123,13 @@ class Keeper:
         return True
 
     def _write_file(self, kind: Kind, key: Key, parts: Sequence[Buffer]) -> None:
-        if self.stopping:
-            raise OSError(errno.ETIMEDOUT, "the time to shut down has run out")
+        self._check_time()
         self._shelf.write(kind, key, parts)
         self._stats.bytes_written += sum(map(len, parts))
+
+    def _check_time(self) -> None:
+        if self.stopping:
+            raise OSError(errno.ETIMEDOUT, "the time to shut down has run out")
 
     def _make_room_for(self, write: Write, keys: Sequence[Key], stored: int) -> bool:
         entry = write.entry
@@ -190,6 +191,7 @@ class Keeper:
     @contextlib.contextmanager
     def _changing(self, patience: float) -> Iterator[bool]:
         """Locks and recovers the folder. Yields whether others will notice a change."""
+        self._check_time()
         try:
             with self._folder.locked(patience):
                 if not self._folder.is_clean(self._catch_up()):
