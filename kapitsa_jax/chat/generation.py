@@ -123,6 +123,8 @@ class Generator:
         self.link = link
         self._max_queue = max_queue
         self._tasks: set[asyncio.Task[None]] = set()
+        # With room to spare, so that a prompt just over the context is told its exact length.
+        model.tokenizer.limit = max(model.tokenizer.limit, 2 * link.capacity.max_context)
 
     async def prompt(self, conversation: Conversation, salt: str) -> Prompt:
         return await asyncio.to_thread(build_prompt, self.model, conversation, salt)

@@ -106,16 +106,27 @@ class _Renderer:
         return "possible" if fresh and self._template.has_reasoning else "never"
 
     def before_header(self, text: str) -> int:
+        if self._conversation.ending != "reply":
+            return len(text)
+        with contextlib.suppress(RequestError):  # A short conversation shows the header sooner.
+            short = [{"role": "user", "content": _UNKNOWN}]
+            closed, open = (
+                self._template.render(short, (), self._variables, h) for h in (False, True)
+            )
+            if text.endswith(header := open.removeprefix(closed)):
+                return len(text) - len(header)
         return _shared_offset(text, self._render(self._turns))
 
     def likely_forks(self, text: str) -> list[int]:
         """The offsets in `text` where other prompts are likely to leave it."""
         user = {"role": "user", "content": _UNKNOWN}
         head = self._turns[: _leading_system_count(self._turns)]
-        later = [*self._turns, {"role": "assistant", "content": _UNKNOWN}, user]
+        variations = [[*head, user]]
+        if self._turns[-1]["role"] != "user":
+            variations.append([*self._turns, {"role": "assistant", "content": _UNKNOWN}, user])
         offsets = []
         # A template may refuse a variation. That costs a hint, never the request.
-        for variation in ([*head, user], later):
+        for variation in variations:
             with contextlib.suppress(RequestError):
                 shared = _shared_offset(text, self._render(variation))
                 # The start of the turn, which is where an earlier prompt had its checkpoint.

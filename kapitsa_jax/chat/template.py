@@ -16,6 +16,7 @@ from kapitsa_jax.errors import RequestError, StartupError
 
 type Turn = dict[str, Any]
 
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 _RESERVED = {"messages", "tools", "add_generation_prompt"}
 # Half a surrogate pair, which no valid text holds.
 _DISGUISE = "\ud801"
@@ -118,8 +119,16 @@ class _GenerationTag(jinja2.ext.Extension):
         return jinja2.nodes.Scope(body, lineno=line)
 
 
+class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # Most of a rendering is `message.role` and the like, which reads plain data.
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES and attribute in obj:
+            return obj[attribute]
+        return super().getattr(obj, attribute)
+
+
 def _environment() -> jinja2.Environment:
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+    environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
     )
     environment.filters["tojson"] = _to_json

@@ -7,6 +7,7 @@ token that it spells. `encode` removes the marks and tokenises those spellings a
 import codecs
 import collections
 import functools
+import itertools
 import re
 import secrets
 import threading
@@ -16,6 +17,7 @@ import numpy as np
 import tokenizers
 
 from kapitsa_jax.engine.requests import Tokens
+from kapitsa_jax.errors import RequestError
 
 THINK, END_THINK = "<think>", "</think>"
 CALL, END_CALL = "<tool_call>", "</tool_call>"
@@ -25,6 +27,7 @@ _REPLY_MARKERS = (THINK, END_THINK, CALL, END_CALL)
 _SHIELD = "\ud800"
 _CACHED_CHARACTERS = 32 << 20
 _ENTRY_OVERHEAD = 256
+_SLICE_CHARACTERS = 1 << 17
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 
@@ -61,6 +64,7 @@ class Tokenizer:
         }
         self._byte_level = backend.decoder is not None and backend.decoder.decode(["Ġa"]) == " a"
         self._cache = _SegmentCache()
+        self.limit = 1 << 18  # `encode` gives up beyond this many tokens.
 
     def to_json(self) -> str:
         return self._backend.to_str()
@@ -82,8 +86,11 @@ class Tokenizer:
     def encode(self, text: str, salt: str = "") -> Tokens:
         """Tokenises only the segments that no recent text with this salt had."""
         starts = [0, *self._segment_starts(text, len(text))]
-        segments = [text[a:b] for a, b in zip(starts, [*starts[1:], len(text)], strict=True)]
-        return np.concatenate([self._segment(segment, salt) for segment in segments])
+        segments, room = [], self.limit
+        for start, end in itertools.pairwise([*starts, len(text)]):
+            segments.append(self._segment(text[start:end], salt, room))
+            room = self._spend(room, len(segments[-1]))
+        return np.concatenate(segments)
 
     def encode_document(self, text: str, salt: str = "") -> Tokens:
         """Like `encode`, inside the tokens that the tokenizer puts around a text, such as BOS."""
@@ -115,13 +122,25 @@ class Tokenizer:
         matches = self._added_pattern.finditer(text, 0, end)
         return [match.start() for match in matches if match[0] in self._cuts]
 
-    def _segment(self, text: str, salt: str) -> Tokens:
+    def _segment(self, text: str, salt: str, room: int) -> Tokens:
         tokens = self._cache.get((salt, text))
         if tokens is None:
+            if len(text) > max(room, _SLICE_CHARACTERS):
+                # Tokenising takes some 400 bytes a token, so first count in slices.
+                plain = text.replace(_SHIELD, "")
+                for at in range(0, len(plain), _SLICE_CHARACTERS):
+                    piece = plain[at : at + _SLICE_CHARACTERS]
+                    room = self._spend(room, len(_ids(self._backend, piece)))
             ids = self._encode_shielded(text) if _SHIELD in text else _ids(self._backend, text)
             tokens = np.array(ids, np.int32)
             self._cache.put((salt, text), tokens)
         return tokens
+
+    def _spend(self, room: int, count: int) -> int:
+        if count > room:
+            message = f"prompt is too long: over {self.limit} tokens"
+            raise RequestError(message, "context_length_exceeded")
+        return room - count
 
     def _encode_shielded(self, text: str) -> list[int]:
         twin, aliases, true_ids = self._twin

@@ -158,6 +158,13 @@ def test_a_huge_body_is_refused_before_it_is_sent(server):
     assert connection.getresponse().status == 413
 
 
+def test_a_huge_text_is_not_tokenised_to_its_end(server):
+    status, answer = server.send(
+        CHAT, {"messages": [{"role": "user", "content": "a 1 " * 3_000_000}]}
+    )
+    assert (status, answer["error"]["message"]) == (400, "prompt is too long: over 262144 tokens")
+
+
 def test_a_body_that_never_comes_times_out(small):
     connection = http.client.HTTPConnection("127.0.0.1", small.port)
     connection.request("POST", CHAT, headers={"Content-Length": "10"})
