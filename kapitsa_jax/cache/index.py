@@ -24,6 +24,7 @@ class Plan:
     on_device: int
     on_host: int
     source: Tier  # The tier of the snapshot; without snapshots, of the last block.
+    declined: Tier | None = None  # A tier that had more, but was thought too slow.
 
 
 @dataclasses.dataclass
@@ -56,7 +57,7 @@ class Index:
             return deepest
         best = max(plans, key=self._seconds_saved)
         if best.depth < deepest.depth:
-            (self.rates.read if deepest.source == "disk" else self.rates.upload).doubt()
+            return dataclasses.replace(best, declined=deepest.source)
         return best
 
     def worth_waiting(self, plan: Plan, depth: int, queued_bytes: int) -> bool:

@@ -30,7 +30,7 @@ class Meter:
 
     def doubt(self) -> None:
         """Leans towards faster, so that one bad spell does not rule a tier out for ever."""
-        self._seconds *= 0.99
+        self._seconds *= 0.98
 
 
 class Rates:

@@ -49,7 +49,7 @@ class Seating:
         if sequence.reuse is None:
             turns = self._cache.turns(keys, plan.depth)
             sequence.turns = 0 if turns is None else turns + (not sequence.request.background)
-        self._cache.touch(keys, plan.depth, _hinted(sequence))
+        self._cache.touch(keys, plan, _hinted(sequence))
         pages = [block.page for block in held.path()] if held else []
         [slot] = self.slots.take(1)
         position = plan.base * BLOCK_TOKENS

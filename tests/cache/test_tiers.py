@@ -154,6 +154,18 @@ def test_the_disk_is_read_only_if_that_beats_recomputing(tmp_path, reading, read
     assert reuse.disk == reused
 
 
+def test_a_disk_that_was_slow_once_is_tried_again(tmp_path):
+    world = World()
+    files = SlowFiles(world, read=0.1)
+    rig = tiered(tmp_path, world=world, files=files, reading="measured", page_bytes=1 << 16)
+    reused = []
+    for _ in range(60):
+        reused.append(rig.ask(tokens(0, 1000)).disk)
+        files.seconds["read"] *= not reused[-1]
+        rig.engine.drop("device")
+    assert reused[:3] == [0, 960, 0] and reused[-1] == 960
+
+
 def test_others_decode_while_a_request_waits_for_the_disk(tmp_path):
     world = World()
     rig = tiered(tmp_path, world=world)

@@ -198,6 +198,12 @@ def test_entries_unused_for_too_long_go(start, tmp_path):
     assert [rig.ask(prompt).disk for prompt in (PROMPT, tokens(1, 1000))] == [0, 960]
 
 
+def test_an_entry_dated_in_the_future_does_not_block_writes(start, tmp_path):
+    save(start(), PROMPT).engine.close()
+    os.utime(stored(tmp_path, "e")[0], (0, time.time() + 10**8))
+    assert save(start(ONE_PROMPT), tokens(1, 1000)).stats.skipped_writes == 0
+
+
 class SmallDisk(LocalFiles):
     """Ten prompts large, and shared with another program."""
 

@@ -112,9 +112,11 @@ class Cache:
                 return None if checkpoint.shared else checkpoint.usage.turns
         return None
 
-    def touch(self, keys: Sequence[Key], depth: int, hinted: Collection[int]) -> None:
-        """Refreshes, in every tier, the checkpoints that a prompt resuming at `depth` leans on."""
-        now = self._around.clock.time()
+    def touch(self, keys: Sequence[Key], plan: Plan, hinted: Collection[int]) -> None:
+        """Notes that a plan is being followed: refreshes what it leans on, in every tier."""
+        now, depth = self._around.clock.time(), plan.depth
+        if plan.declined:
+            (self.rates.read if plan.declined == "disk" else self.rates.upload).doubt()
         for tree in self._in_memory():
             for checkpoint in tree.use(keys, depth, hinted, now):
                 self.saver.note(checkpoint)
@@ -141,7 +143,7 @@ class Cache:
         gib = options.host_cache_gib
         size = psutil.virtual_memory().available // 4 if gib is None else int(gib * _GIB)
         pages = max(size // capacity.page_bytes, 0)
-        sized = f"up to {pages * capacity.page_bytes / _GIB:.1f} GiB of pinned memory"
+        sized = f"up to {_gib(pages * capacity.page_bytes)} GiB of pinned memory"
         self.summary.append(f"Host cache: {sized if pages else 'off'}")
         return pages
 
@@ -165,7 +167,11 @@ class Cache:
         if not keeper.is_current():  # Another process has the lock.
             keeper.refresh()
         self.summary.append(
-            f"Disk cache: {catalog.bytes / _GIB:.1f} of {keeper.limit / _GIB:.1f} GiB used in "
+            f"Disk cache: {_gib(catalog.bytes)} of {_gib(keeper.limit)} GiB used in "
             f"{folder.path}; it holds prompts and their state unencrypted"
         )
         return Disk(catalog.tree, keeper, shelf, device, self.rates, around.clock, around.executor)
+
+
+def _gib(size: int) -> str:
+    return f"{round(size / _GIB, 1 if size >= _GIB else 3):g}"

@@ -46,14 +46,11 @@ class Disk:
         self._clock = clock
         self._readers = executor(_READ_THREADS)
         self._writer = executor(1)
+        self._lookout = executor(1)  # So that a new request never queues behind a large read.
         self._chores: list[Future[None]] = []
         self._maintained = clock.monotonic()
         self._looking: Future[bool] | None = None
         self._refreshing: Future[None] | None = None
-
-    @property
-    def limit(self) -> int:
-        return self._keeper.limit
 
     @property
     def busy(self) -> bool:
@@ -71,7 +68,7 @@ class Disk:
     def look(self) -> None:
         """Starts finding out whether another process has changed the folder."""
         if self.current:
-            self._looking = self._readers.submit(self._keeper.is_current)
+            self._looking = self._lookout.submit(self._keeper.is_current)
 
     def poll(self) -> None:
         if self._looking and self._looking.done():
@@ -120,8 +117,8 @@ class Disk:
         deadline = self._clock.monotonic() + _CLOSING_SECONDS
         while not last.done() and self._clock.monotonic() < deadline:
             self._clock.sleep(0.0005)
-        self._readers.shutdown(wait=False, cancel_futures=True)
-        self._writer.shutdown(wait=False, cancel_futures=True)
+        for threads in (self._readers, self._writer, self._lookout):
+            threads.shutdown(wait=False, cancel_futures=True)
 
     def _read(self, wanted: Sequence[Wanted]) -> list[HostPage]:
         start = self._clock.monotonic()

@@ -146,8 +146,9 @@ class Keeper:
         def may_go(checkpoint: Stored) -> bool:
             if any(block.key == base for block in kept_by(checkpoint)):
                 return False
-            usage = checkpoint.usage
-            return checkpoint.old or usage.partial or usage.used <= write.used
+            # What was used since stays, but a date in the future only means a clock was set back.
+            newer = write.used < checkpoint.usage.used <= self._clock.time() + 1
+            return checkpoint.old or checkpoint.usage.partial or not newer
 
         return self._make_room(needed + format.entry_file_bytes(entry.depth), may_go)
 

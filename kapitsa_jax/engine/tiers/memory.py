@@ -76,7 +76,7 @@ class Memory:
                 short -= len(victim.snapshot) + sum(1 for _ in kept_by(victim))
                 if self._saver.is_unsaved(victim):
                     unsaved.append(victim)
-        for victim in unsaved:
+        for victim in reversed(unsaved):
             self._saver.hurry(victim)
 
     def evict(self, checkpoint: Checkpoint[int]) -> None:

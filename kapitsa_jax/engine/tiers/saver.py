@@ -49,7 +49,7 @@ class Saver:
         self._clock = clock
         self._stats = stats
         # A key stays in its queue until its copy has ended, well or badly.
-        self._for_host: dict[Key, None] = {}
+        self._for_host: collections.OrderedDict[Key, None] = collections.OrderedDict()
         self._for_disk: collections.OrderedDict[Key, float] = collections.OrderedDict()  # Due.
         self._insisted: set[Key] = set()  # To be copied even if superseded.
         self._tasks: dict[str, _Task[None]] = {}
@@ -86,12 +86,13 @@ class Saver:
         return self._awaits_disk(checkpoint)
 
     def hurry(self, checkpoint: Checkpoint[int], insist: bool = False) -> None:
-        """Starts to copy a device checkpoint to the next tier that will take it."""
+        """Puts a device checkpoint first in line for the next tier that will take it."""
         if insist:
             self._insisted.add(checkpoint.key)
             checkpoint.offered = False
         if self._index.host and not checkpoint.offered:
             self._for_host[checkpoint.key] = None
+            self._for_host.move_to_end(checkpoint.key, last=False)
         else:
             self.write_first(checkpoint)
 
