@@ -26,6 +26,7 @@ class TraceRequest:
     # the same number exactly where they have the same prefix.
     blocks: tuple[int, ...]
     head: int = 0  # Tokens of tools and system text, where the trace says.
+    time: float = 0.0  # Seconds from the trace's start, likewise.
 
     @property
     def hints(self) -> tuple[int, ...]:
@@ -161,7 +162,8 @@ def _mooncake(values: list[tuple[int, Any]], path: Path) -> Trace:
             )
         length = _count(record, "input_length", where, least=1)
         reply = _count(record, "output_length", where)
-        requests.append(TraceRequest(length, reply, blocks.number(record, length, where)))
+        numbers, time = blocks.number(record, length, where), _time(record, "timestamp") / 1e3
+        requests.append(TraceRequest(length, reply, numbers, time=time))
     return Trace(path, _MOONCAKE_BLOCK, tuple(requests))
 
 
@@ -182,7 +184,13 @@ def _conversation(content: dict[str, Any], blocks: _Blocks, name: str) -> Iterat
             yield from _conversation(record, blocks, where)
             continue
         length, reply = _count(record, "in", where, least=1), _count(record, "out", where)
-        yield TraceRequest(length, reply, blocks.number(record, length, where), head)
+        numbers = blocks.number(record, length, where)
+        yield TraceRequest(length, reply, numbers, head, _time(record, "t"))
+
+
+def _time(record: dict[str, Any], key: str) -> float:
+    value = record.get(key)
+    return float(value) if isinstance(value, int | float) and 0 <= value < 1e15 else 0.0
 
 
 def _count(
