@@ -5,14 +5,17 @@ Exits with status 1 if any bits differ from a cold run's. Its cache is a tempora
 inside --cache_dir if that flag is given. Sizes default to what suits the device.
 """
 
+import atexit
 import contextlib
 import dataclasses
 import json
+import math
+import shutil
 import signal
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +29,7 @@ from kapitsa_jax.errors import StartupError
 from kapitsa_jax.models.source import find_source
 from kapitsa_jax.offline.bench import TIMINGS, run_bench
 from kapitsa_jax.offline.limits import Limits, measure_limits
+from kapitsa_jax.offline.policy import compare_policies
 from kapitsa_jax.offline.results import HEADER, Result
 from kapitsa_jax.offline.roofline import Costs, Roofline
 from kapitsa_jax.offline.traces import Trace, read_traces
@@ -51,6 +55,12 @@ _TRACE = flags.DEFINE_multi_string(
 _TRACE_REQUESTS = flags.DEFINE_integer(
     "trace_requests", None, "Replay only this many requests of each file.", lower_bound=1
 )
+_POLICY_GIB = flags.DEFINE_list(
+    "policy_gib",
+    None,
+    "Load no model: replay the traces side by side in caches of these sizes, at Qwen3.5-4B's "
+    "shape, and compare eviction with plain LRU.",
+)
 _JSON = flags.DEFINE_bool("json", False, "Print JSON, and the table on standard error.")
 _SIZES = {
     name: flags.DEFINE_integer(name, None, text, lower_bound=1) for name, text in SIZE_HELP.items()
@@ -62,15 +72,34 @@ def main(arguments: list[str]) -> None:
         raise StartupError(f"kapitsa bench takes only flags, and {arguments[0]} is not one.")
     # A shell makes `--trace a.json b.json` of `--trace *.json`.
     sections, traces = _sections(), _traces([*_TRACE.value, *arguments])
+    if _POLICY_GIB.value is not None:
+        _compare_policies(traces)
+        return
     model = engine_flags.model_options("tiny-hybrid")
     find_source(model.model, model.revision)  # A wrong name is told before anything is measured.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Runs the clean-up.
-    with _scratch_tiers() as tiers:
-        report = _measure(model, tiers, sections, traces)
+    report = _measure(model, _scratch_tiers(), sections, traces)
     if _JSON.value:
         print(json.dumps(report, indent=2))
     if report["same_bits"] is False:
         sys.exit("kapitsa: The bits differ from a cold run's; the promise does not hold here.")
+
+
+def _compare_policies(traces: list[Trace]) -> None:
+    if not traces:
+        raise StartupError("--policy_gib needs --trace.")
+    if engine_flags.MODEL.present or _SECTIONS.present:
+        raise StartupError("--policy_gib runs alone, without --model or --sections.")
+    try:
+        sizes = [float(size) for size in _POLICY_GIB.value or ()]
+    except ValueError:
+        sizes = []
+    if not sizes or not all(0 < size < math.inf for size in sizes):
+        raise StartupError("--policy_gib takes positive numbers, with commas between.")
+    _say(HEADER)
+    results = _show(compare_policies(traces, sizes))
+    if _JSON.value:
+        print(json.dumps({"results": [dataclasses.asdict(r) for r in results]}, indent=2))
 
 
 def _sections() -> list[str]:
@@ -96,20 +125,19 @@ def _traces(names: list[str]) -> list[Trace]:
     ]
 
 
-@contextlib.contextmanager
-def _scratch_tiers() -> Iterator[TierOptions]:
+def _scratch_tiers() -> TierOptions:
     tiers = dataclasses.replace(engine_flags.tier_options(), shutdown_seconds=0)
     if tiers.cache_dir is None:
-        yield tiers
-        return
+        return tiers
     parent = tiers.cache_dir if engine_flags.CACHE_DIR.present else Path(tempfile.gettempdir())
     try:
         parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(prefix="kapitsa-bench-", dir=parent)
+        folder = tempfile.mkdtemp(prefix="kapitsa-bench-", dir=parent)
     except OSError as error:
         raise StartupError(f"Cannot make a folder in {parent}: {error.strerror}.") from error
-    with scratch as folder:
-        yield dataclasses.replace(tiers, cache_dir=Path(folder))
+    # A write may outlast the engine's `close`, but its thread is joined before exit hooks run.
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return dataclasses.replace(tiers, cache_dir=Path(folder))
 
 
 def _measure(
