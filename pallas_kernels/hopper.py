@@ -25,6 +25,7 @@ def launch(
     grid: Mapping[str, int],
     scratch: Mapping[str, Any] | None = None,
     warpgroups: int = 1,
+    name: str | None = None,
 ) -> Callable[..., Any]:
     """A kernel over `grid`, whose last axis is the fastest. `body` must call `follow`."""
     return plgpu.kernel(
@@ -35,6 +36,7 @@ def launch(
         grid_names=tuple(grid),
         num_threads=warpgroups,
         thread_name="warpgroup",
+        kernel_name=name,
         compiler_params=plgpu.CompilerParams(
             approx_math=True,
             # Threads that share no memory need no barrier around their stores.

@@ -15,6 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import hopper
+from pallas_kernels.ahead import Ahead, fetch, worthwhile
 from pallas_kernels.hopper import Ref, block
 from pallas_kernels.tiles import EXACT, map_tiles
 from pallas_kernels.work import Work
@@ -30,18 +31,22 @@ def interleave(gate: jax.Array, up: jax.Array) -> jax.Array:
     return jnp.stack([gate.reshape(-1, group, k), up.reshape(-1, group, k)], 1).reshape(-1, k)
 
 
-def project(x: jax.Array, weight: jax.Array, work: Work, dtype: Any = None) -> jax.Array:
+def project(
+    x: jax.Array, weight: jax.Array, work: Work, dtype: Any = None, ahead: Ahead | None = None
+) -> jax.Array:
     """[rows, k] and [n, k] give [rows, n], in the type of `x` unless told."""
     dtype = dtype or x.dtype
     if not work.form.mosaic:
         return map_tiles(lambda x: _dot(x, weight).astype(dtype), work, x)
-    return _kernel(x, weight, work, dtype, gated=False)
+    return _kernel(x, weight, work, dtype, False, ahead)
 
 
-def project_gated(x: jax.Array, weight: jax.Array, work: Work) -> jax.Array:
+def project_gated(
+    x: jax.Array, weight: jax.Array, work: Work, ahead: Ahead | None = None
+) -> jax.Array:
     """`silu(x @ gate.T) * (x @ up.T)`: [rows, k] and [2n, k] give [rows, n]."""
     if work.form.mosaic:
-        return _kernel(x, weight, work, x.dtype, gated=True)
+        return _kernel(x, weight, work, x.dtype, True, ahead)
     group = math.gcd(weight.shape[0] // 2, GROUP)
 
     def tile(x: jax.Array) -> jax.Array:
@@ -51,12 +56,14 @@ def project_gated(x: jax.Array, weight: jax.Array, work: Work) -> jax.Array:
     return map_tiles(tile, work, x)
 
 
-def project_parts(x: jax.Array, weight: jax.Array, work: Work) -> jax.Array:
+def project_parts(
+    x: jax.Array, weight: jax.Array, work: Work, ahead: Ahead | None = None
+) -> jax.Array:
     """[rows, k] and [n, k] give the [rows, parts, n] partial sums that `add_norm` takes."""
     if work.prefill or not work.form.mosaic:
         return project(x, weight, work)[:, None]
     tiles = narrow_tiles(len(x), *weight.shape, gated=False, split=True)
-    out = narrow_kernel(x, weight, work, jnp.float32, False, tiles)
+    out = narrow_kernel(x, weight, work, jnp.float32, False, tiles, ahead)
     return out.reshape(len(x), tiles.parts, -1)
 
 
@@ -64,12 +71,14 @@ def _dot(x: jax.Array, weight: jax.Array) -> jax.Array:
     return jnp.einsum("rk,nk->rn", x, weight, precision=EXACT, preferred_element_type=jnp.float32)
 
 
-def _kernel(x: jax.Array, weight: jax.Array, work: Work, dtype: Any, gated: bool) -> jax.Array:
+def _kernel(
+    x: jax.Array, weight: jax.Array, work: Work, dtype: Any, gated: bool, ahead: Ahead | None
+) -> jax.Array:
     if work.prefill:
         wide = wide_tiles(len(x), len(weight), gated, work.form.cores)
         return wide_kernel(x, weight, work, dtype, gated, wide)
     narrow = narrow_tiles(len(x), *weight.shape, gated=gated, split=False)
-    return narrow_kernel(x, weight, work, dtype, gated, narrow)
+    return narrow_kernel(x, weight, work, dtype, gated, narrow, ahead)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,13 +88,13 @@ class WideTiles:
     band: int = 2048  # Rows that go through all columns together, so that they stay in L2.
 
 
-# The tiles on offer, each with its measured rate relative to the best.
+# The tiles on offer, each with its rate on an H200 relative to the best.
 _WIDE = {
     WideTiles(128, 256): 1.0,
     WideTiles(256, 160): 1.0,
-    WideTiles(256, 128): 0.98,
-    WideTiles(128, 160): 0.88,
-    WideTiles(128, 128): 0.82,
+    WideTiles(256, 128): 0.99,
+    WideTiles(128, 160): 0.93,
+    WideTiles(128, 128): 0.88,
     WideTiles(128, 64): 0.55,
 }
 
@@ -203,9 +212,8 @@ def wide_kernel(
         "empty": plgpu.Barrier(num_arrivals=2, num_barriers=stages),
     }
     out = jax.ShapeDtypeStruct((rows, across * out_columns), dtype)
-    return hopper.launch(matmul, work.form, out, {"core": cores}, scratch, warpgroups=3)(
-        work.live, x, weight
-    )
+    kernel = hopper.launch(matmul, work.form, out, {"core": cores}, scratch, 3, f"wide_{n}x{k}")
+    return kernel(work.live, x, weight)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -220,12 +228,21 @@ def narrow_tiles(rows: int, n: int, k: int, *, gated: bool, split: bool) -> Narr
     parts = 1
     while split and parts * n // GROUP < 128 and k % (2 * parts * 128) == 0:
         parts *= 2
-    depth = math.gcd(k // parts, 64 if gated else 128)
-    return NarrowTiles(depth, 4, parts)
+    height = 2 * GROUP if gated else GROUP
+    depth = math.gcd(k // parts, 128 if gated or rows > 32 else 256)
+    # Two blocks must fit on a core.
+    stages = (hopper.SHARED_BYTES // 2 - 4 * rows * GROUP) // (2 * depth * (height + rows))
+    return NarrowTiles(depth, min(4, max(2, stages)), parts)
 
 
 def narrow_kernel(
-    x: jax.Array, weight: jax.Array, work: Work, dtype: Any, gated: bool, tiles: NarrowTiles
+    x: jax.Array,
+    weight: jax.Array,
+    work: Work,
+    dtype: Any,
+    gated: bool,
+    tiles: NarrowTiles,
+    ahead: Ahead | None,
 ) -> jax.Array:
     """For few rows: each block streams `GROUP` weight rows, as the tensor cores' left operand."""
     (rows, k), n = x.shape, len(weight)
@@ -233,7 +250,9 @@ def narrow_kernel(
     steps = k // tiles.parts // tiles.depth
     stages = min(tiles.stages, steps)
 
-    def matmul(x: Ref, weight: Ref, out: Ref, xs: Ref, ws: Ref, staged: Ref, full: Ref) -> None:
+    def matmul(
+        x: Ref, weight: Ref, ahead: Ahead | None, out: Ref, xs: Ref, ws: Ref, staged: Ref, full: Ref
+    ) -> None:
         tile, part = lax.axis_index("tile"), lax.axis_index("part")
 
         def load_weight(step: Any, stage: Any) -> None:
@@ -257,6 +276,10 @@ def narrow_kernel(
                     load_weight(step + stages, stage)
                     load_x(step + stages, stage)
 
+                if ahead:
+                    index, blocks = tile * tiles.parts + part, n // height * tiles.parts
+                    pl.when(step + stages == steps)(lambda: fetch(ahead, index, blocks))
+
             return accumulator[...]
 
         for stage in range(stages):
@@ -270,7 +293,7 @@ def narrow_kernel(
         hopper.write_transposed(staged, total)
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(staged, out.at[:, block(part * (n // height) + tile, GROUP)])
-        plgpu.wait_smem_to_gmem(0)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=not work.form.interpret)
 
     scratch = {
         "xs": hopper.operand((stages, rows, tiles.depth)),
@@ -280,4 +303,6 @@ def narrow_kernel(
     }
     out = jax.ShapeDtypeStruct((rows, tiles.parts * n // height * GROUP), dtype)
     grid = {"tile": n // height, "part": tiles.parts}
-    return hopper.launch(matmul, work.form, out, grid, scratch)(x, weight)
+    return hopper.launch(matmul, work.form, out, grid, scratch, name=f"narrow_{n}x{k}")(
+        x, weight, worthwhile(ahead, rows)
+    )

@@ -40,6 +40,7 @@ def scan_tiles(
 
     _, shapes = jax.eval_shape(run, carry, jnp.int32(0))
     blank = jax.tree.map(lambda s: jnp.zeros((rows, *s.shape[1:]), s.dtype), shapes)
+    live = lax.optimization_barrier(live)  # Data, even if the caller's is a constant.
     return lax.fori_loop(0, (live[0] + tile - 1) // tile, turn, (carry, blank))
 
 

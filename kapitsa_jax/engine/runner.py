@@ -60,7 +60,7 @@ class Runner:
         self.capacity, self.costs = plan.capacity, plan.costs
         kernels = "Mosaic" if plan.form.mosaic else "XLA"
         self.description = f"{plan.hardware.name}, {plan.dtype.name}, {kernels} kernels"
-        self._programs = compiled
+        self.programs = compiled
         self._sampler = sampler.initial_state(plan.slots, plan.config.vocab_size)
         self._sampling = [Sampling()] * plan.slots
         self._settings = np.stack([sampler.encode(sampling) for sampling in self._sampling])
@@ -83,7 +83,7 @@ class Runner:
         self._sampling[slot], self._settings[slot] = sampling, sampler.encode(sampling)
         if sampler.is_adjusted(sampling):
             rows = sampler.adjustments(sampling, prompt, generated, self.capacity.vocab_size)
-            self._sampler = self._programs["adjust"](self._sampler, np.int32(slot), *rows)
+            self._sampler = self.programs["adjust"](self._sampler, np.int32(slot), *rows)
 
     def restore(self, slot: int, snapshot: Sequence[int]) -> None:
         self._move("restore", slot, snapshot)
@@ -98,7 +98,7 @@ class Runner:
         for i, span in enumerate(spans):
             self._lay_out(span, inputs[tops[i] // GRID : tops[i + 1] // GRID], saves)
             inputs[i, programs.PICK] = tops[i] + len(span.tokens) - 1
-        self.state, picked, hidden = self._programs["prefill", rows](
+        self.state, picked, hidden = self.programs["prefill", rows](
             self.params, self.state, inputs, self._page_table(spans)
         )
         for row, pages in saves:
@@ -125,7 +125,7 @@ class Runner:
         inputs[: len(rows)] = [
             (row.slot, row.position, -1 if row.token is None else row.token) for row in rows
         ]
-        self.state, hidden = self._programs["decode", size](
+        self.state, hidden = self.programs["decode", size](
             self.params, self.state, self._sampler.last, inputs, self._page_table(rows)
         )
         picks = [_Pick(r.slot, r.position + 1, mask=r.mask) if r.sample else None for r in rows]
@@ -133,7 +133,7 @@ class Runner:
         return _Step(awaited, lambda: [Result(token) for token in read()])
 
     def download(self, pages: Sequence[int]) -> Future[list[HostPage]]:
-        staged = self._programs["gather"](self.state.pool, self._padded(pages))
+        staged = self.programs["gather"](self.state.pool, self._padded(pages))
         return self._downloads.submit(self._transfers.to_host, staged, len(pages))
 
     def host_pages(self, count: int) -> list[HostPage]:
@@ -143,7 +143,7 @@ class Runner:
         return self._uploads.submit(self._transfers.to_device, data)
 
     def place(self, staged: object, pages: Sequence[int]) -> None:
-        pool = self._programs["place"](self.state.pool, staged, self._padded(pages))
+        pool = self.programs["place"](self.state.pool, staged, self._padded(pages))
         self.state = self.state.replace(pool=pool)
 
     def _lay_out(self, span: Span, chunks: np.ndarray, saves: list[Any]) -> None:
@@ -163,7 +163,7 @@ class Runner:
     def _move(self, program: str, row: int, pages: Sequence[int]) -> None:
         if self.capacity.snapshot_pages:
             numbers = np.array(pages, np.int32)
-            self.state = self._programs[program](self.state, np.int32(row), numbers)
+            self.state = self.programs[program](self.state, np.int32(row), numbers)
 
     def _page_table(self, users: Sequence[Span] | Sequence[Row]) -> jax.Array:
         """The table is large and seldom changes, so it is sent only when it has."""
@@ -188,7 +188,7 @@ class Runner:
             index = np.resize(top + skipped + part, size).astype(np.int32)
             picks = [_Pick(span.slot, 1, forced=token) for token in span.scored[part].tolist()]
             readers.append(
-                self._sample(self._programs["take", len(hidden)](hidden, index), picks)[1]
+                self._sample(self.programs["take", len(hidden)](hidden, index), picks)[1]
             )
         return readers
 
@@ -211,7 +211,7 @@ class Runner:
             for p in wanted.values()
         )
         mask = None if lean else self._mask(rows, wanted)
-        self._sampler, out = self._programs["sample", rows, lean](
+        self._sampler, out = self.programs["sample", rows, lean](
             head_of(self.params), self._sampler, hidden, settings, mask
         )
         out.copy_to_host_async()

@@ -145,14 +145,15 @@ def _full(
     scaled = lax.optimization_barrier(scaled)
     # 0 for the likeliest token, and larger the less likely one is.
     rank = lax.bitcast_convert_type(jnp.abs(scaled), jnp.uint32)
-    top_k = jnp.where(field(Field.TOP_K) > 0, field(Field.TOP_K), len(token)).astype(jnp.uint32)
-    kept = _head(rank, jnp.ones_like(rank), top_k, radix_bits)
+    top_k = field(Field.TOP_K).astype(jnp.uint32)
+    kept = _head(rank, None, top_k, radix_bits)
 
     odds = lax.optimization_barrier(jnp.where(kept, jnp.exp(scaled), 0))
     share = lax.optimization_barrier(odds * (2.0**31 / _exact_sum(odds)))
     share, top_p = jnp.round(share).astype(jnp.uint32), field(Field.TOP_P)
     wanted = top_p * share.sum(axis=1, keepdims=True).astype(jnp.float32)
-    kept &= (top_p >= 1) | _head(rank, share, jnp.maximum(wanted.astype(jnp.uint32), 1), radix_bits)
+    wanted = jnp.where((top_p < 1) & ~greedy, jnp.maximum(wanted.astype(jnp.uint32), 1), 0)
+    kept &= _head(rank, share, wanted, radix_bits)
     kept &= odds >= field(Field.MIN_P)
 
     seed = [field(f) for f in (Field.SEED_HIGH, Field.SEED_LOW, Field.CHOICE, Field.POSITION)]
@@ -182,23 +183,35 @@ def _logprobs(logits: jax.Array, ids: jax.Array) -> jax.Array:
     return jnp.take_along_axis(logits, ids, axis=1) - top - lax.optimization_barrier(jnp.log(mass))
 
 
-def _head(rank: jax.Array, weight: jax.Array, wanted: jax.Array, radix_bits: int) -> jax.Array:
-    """The fewest tokens, taken in order of rank and then id, whose weights reach `wanted`."""
+def _head(
+    rank: jax.Array, weight: jax.Array | None, wanted: jax.Array, radix_bits: int
+) -> jax.Array:
+    """The fewest tokens, taken in order of rank and then id, whose weights reach `wanted`.
 
-    def weight_before(edge: jax.Array) -> jax.Array:
-        return jnp.where(rank < edge, weight, 0).sum(axis=1, keepdims=True)
+    Without weights, each counts 1. A row that wants 0 keeps every token.
+    """
+
+    def where(chosen: jax.Array) -> jax.Array:
+        return chosen.astype(jnp.uint32) if weight is None else jnp.where(chosen, weight, 0)
 
     def refine(turn: jax.Array, edge: jax.Array) -> jax.Array:
         unit = jnp.uint32(1) << (32 - radix_bits * (turn + 1)).astype(jnp.uint32)
-        short = [weight_before(edge + digit * unit) < wanted for digit in range(1, 1 << radix_bits)]
-        return edge + jnp.sum(jnp.stack(short), axis=0, dtype=jnp.uint32) * unit
+        # One reduction with many results reads the vocabulary once.
+        terms = [where(rank < edge + digit * unit) for digit in range(1, 1 << radix_bits)]
+        zeros = [np.uint32(0)] * len(terms)
+        sums = lax.reduce(terms, zeros, lambda a, b: jax.tree.map(lax.add, a, b), [1])
+        short = jnp.stack(sums, axis=1) < wanted
+        return edge + short.sum(axis=1, keepdims=True, dtype=jnp.uint32) * unit
 
-    # The last rank before which the weight still falls short, found digit by digit.
-    start = jnp.zeros((len(rank), 1), jnp.uint32)
-    edge = lax.fori_loop(0, 32 // radix_bits, refine, start, unroll=radix_bits > 1)
-    tied = jnp.where(rank == edge, weight, 0)
-    before = weight_before(edge) + jnp.cumsum(tied, axis=1) - tied
-    return (rank < edge) | ((rank == edge) & (before < wanted))
+    def search() -> jax.Array:
+        # The last rank before which the weight still falls short, found digit by digit.
+        start = jnp.zeros((len(rank), 1), jnp.uint32)
+        edge = lax.fori_loop(0, 32 // radix_bits, refine, start, unroll=radix_bits > 1)
+        tied = where(rank == edge)
+        before = where(rank < edge).sum(axis=1, keepdims=True) + jnp.cumsum(tied, axis=1) - tied
+        return (wanted == 0) | (rank < edge) | ((rank == edge) & (before < wanted))
+
+    return lax.cond(jnp.any(wanted > 0), search, lambda: jnp.ones(rank.shape, bool))
 
 
 def _gumbel(seed: list[jax.Array], token: jax.Array) -> jax.Array:

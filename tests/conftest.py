@@ -1,0 +1,4 @@
+import os
+
+# Tests open several engines, in this process and in others, so none may take the whole GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

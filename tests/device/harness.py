@@ -1,0 +1,126 @@
+"""Real engines over one real device, and the bytes of what they hold."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kapitsa_jax.engine.core import Engine
+from kapitsa_jax.engine.hardware import find_hardware
+from kapitsa_jax.engine.options import ModelOptions, TierOptions
+from kapitsa_jax.engine.startup import start_device
+from kapitsa_jax.models import families
+from kapitsa_jax.models.source import find_source
+
+LLAMA = {"model_type": "llama", "num_hidden_layers": 2}
+# Name: the preset, changes to its config, and options.
+CPU_SETUPS = {
+    "hybrid-float32": ("tiny-hybrid", {}, {}),
+    "hybrid-bfloat16": ("tiny-hybrid", {}, {"dtype": "bfloat16"}),
+    "llama-float32": ("tiny-hybrid", LLAMA, {}),
+}
+GPU_SETUPS = {
+    "4b-mosaic": ("qwen3.5-4b", {"num_hidden_layers": 8}, {"kernels": "mosaic"}),
+    "4b-xla": ("qwen3.5-4b", {"num_hidden_layers": 8}, {"kernels": "xla"}),
+    "llama-mosaic": ("qwen3.5-4b", LLAMA | {"head_dim": 128}, {"kernels": "mosaic"}),
+}
+
+
+def setups():
+    hardware = find_hardware()
+    if hardware.cpu:
+        return CPU_SETUPS
+    return {name: s for name, s in GPU_SETUPS.items() if hardware.hopper or "xla" in name}
+
+
+@functools.cache
+def open_setup(name, **changes):
+    preset, fields, options = setups()[name]
+    source = find_source(preset)
+    config = families.configure(dataclasses.replace(source, config=source.config | fields))
+    if find_hardware().cpu:
+        sizes = {"device_cache_gib": 0.03, "max_sequences": 12, "step_tokens": 512}
+    else:
+        sizes = {"device_cache_gib": 2.0, "max_sequences": 40}
+    return start_device(config, None, ModelOptions(model=preset, **(sizes | options | changes)))
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _all_ones(state):
+    def fill(leaf):
+        word = jnp.dtype(f"uint{8 * leaf.dtype.itemsize}")
+        return jax.lax.bitcast_convert_type(~jnp.zeros(leaf.shape, word), leaf.dtype)
+
+    return jax.tree.map(fill, state)
+
+
+class Narrowed:
+    """A runner that offers less than it has."""
+
+    def __init__(self, runner, **limits):
+        self._runner = runner
+        self.capacity = dataclasses.replace(runner.capacity, **limits)
+
+    def __getattr__(self, name):
+        return getattr(self._runner, name)
+
+
+def fresh_engine(opened, tiers=None, **limits):
+    """An engine with an empty cache, on a device whose every bit of state is set: all NaN."""
+    tiers = tiers or TierOptions(host_cache_gib=0)
+    opened.runner.state = _all_ones(opened.runner.state)
+    engine = Engine(Narrowed(opened.runner, **limits), opened.namespace, tiers)
+    engine.reading = "always"
+    return engine
+
+
+def state_bytes(runner, placement):
+    """Every leaf of one sequence's state, with its KV in the order of its tokens."""
+    pages = np.stack([runner.state.pool[page] for page in placement.pages])
+    kv = pages.swapaxes(1, 2).reshape(-1, pages.shape[1], pages.shape[3])
+    leaves = {"kv": kv[: placement.position].tobytes()}
+    for path, leaf in jax.tree.leaves_with_path(runner.state.fixed):
+        row = np.asarray(leaf[placement.slot])
+        assert np.isfinite(row.astype(np.float32)).all()
+        leaves[jax.tree_util.keystr(path)] = row.tobytes()
+    return leaves
+
+
+@dataclasses.dataclass
+class Run:
+    """What one request gave, and what it held on the way."""
+
+    tokens: list = dataclasses.field(default_factory=list)
+    states: dict = dataclasses.field(default_factory=dict)
+    slots: set = dataclasses.field(default_factory=set)
+    reuse: object = None
+
+    def differences(self, other):
+        found = [] if repr(self.tokens) == repr(other.tokens) else ["tokens"]
+        assert len(self.states) == len(other.states) == 2
+        for position, leaves in self.states.items():
+            theirs = other.states[position]
+            found += [f"{name} at {position}" for name in leaves if leaves[name] != theirs[name]]
+        return found
+
+
+def watch(engine, request, before=(), after=(), on_step=lambda run: None):
+    """Runs a request among others. Keeps its state after the prompt and late in the reply."""
+    run, length = Run(), len(request.prompt)
+    for each in (*before, request, *after):
+        engine.submit(each)
+    while engine.busy:
+        for output in engine.step():
+            if output.request == request.id:
+                run.tokens.append(output.token)
+                run.reuse = run.reuse or output.reuse
+        if placement := engine.placement(request.id):
+            run.slots.add(placement.slot)
+            if placement.position in (length, length + request.max_tokens - 3):
+                run.states[placement.position] = state_bytes(engine.device, placement)
+        on_step(run)
+    assert len(run.tokens) == request.max_tokens
+    assert all(np.isfinite(token.logprob) for token in run.tokens)
+    return run

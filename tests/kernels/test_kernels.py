@@ -1,0 +1,39 @@
+"""Each Mosaic kernel against its XLA form: on a Hopper GPU if there is one, else interpreted."""
+
+import jax
+import numpy as np
+import pytest
+
+from kapitsa_jax.engine.hardware import find_hardware
+from pallas_kernels.work import Form
+from tests.kernels.cases import CASES
+
+# JAX 0.11's interpreter cannot take a tensor core's left operand from registers.
+NEED_NEW_INTERPRETER = ("attend-prefill", "scan")
+
+
+def run(name, form):
+    results = jax.block_until_ready(jax.jit(lambda: CASES[name](form))())
+    return [np.asarray(leaf, np.float32) for leaf in jax.tree.leaves(results)]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_kernel_lowers_for_cuda(name):
+    traced = jax.jit(lambda: CASES[name](Form(mosaic=True))).trace()
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_kernel_agrees_with_xla_form(name):
+    hardware = find_hardware()
+    if hardware.hopper:
+        form = Form(mosaic=True, cores=hardware.cores)
+    elif jax.__version_info__ < (0, 12) and name.startswith(NEED_NEW_INTERPRETER):
+        pytest.skip("needs JAX 0.12's interpreter")
+    else:
+        form = Form(mosaic=True, cores=2, interpret=True)
+    for ours, plain in zip(run(name, form), run(name, Form()), strict=True):
+        # Row by row, so that one bad row cannot hide among the good. bfloat16 rounds at 4e-3.
+        ours, plain = ours.reshape(len(ours), -1), plain.reshape(len(plain), -1)
+        error = np.linalg.norm(ours - plain, axis=1) / np.linalg.norm(plain, axis=1)
+        assert error.max() < 8e-3
