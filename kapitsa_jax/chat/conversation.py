@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import json
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
@@ -33,6 +34,13 @@ class Tool:
     parameters: Schema
     definition: Mapping[str, Any]  # What the template is given.
     strict: bool = False
+    # A tool that comes up in mid-conversation is announced there. Added to the template's list, it
+    # would change the start of the prompt.
+    listed: bool = True
+
+    @property
+    def announcement(self) -> str:
+        return f"You can now call this tool:\n{json.dumps(self.definition, ensure_ascii=False)}"
 
     @classmethod
     def define(cls, name: str, description: str, parameters: Schema, strict: bool) -> "Tool":

@@ -111,7 +111,9 @@ def _find_template(
     """The template's text, and where it came from."""
     if path is not None or folder is None:
         path = path or preset.TEMPLATE
-        return _read_text(path), str(path)
+        if not (text := _read_text(path)).strip():
+            raise StartupError(f"The chat template in {path} is empty.")
+        return text, str(path)
     if (path := folder / "chat_template.jinja").exists():
         return _read_text(path), str(path)
     path, found = folder / "tokenizer_config.json", settings.get("chat_template")

@@ -83,7 +83,9 @@ class _Renderer:
         self._tokenizer = model.tokenizer
         self._conversation = conversation
         self._turns = [self._turn(message) for message in conversation.messages]
-        self._tools = [self._shield(tool.definition) for tool in conversation.tools]
+        # With no list at all, the template would not say how to write a call.
+        listed = [tool for tool in conversation.tools if tool.listed] or conversation.tools
+        self._tools = [self._shield(tool.definition) for tool in listed]
         self._variables = self._shield(conversation.variables)
 
     def prompt(self) -> str:

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from aiohttp import web
@@ -42,7 +42,7 @@ _ERROR_TYPES = {
 }
 # Differs in every request, so it would spoil the cache for everything after it.
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
-_REMINDER = "<system-reminder>"
+_REMINDERS = ("<system-reminder>", "Tool loaded.")
 _HOSTED_BLOCK = re.compile(r"redacted_thinking|(server|mcp)_tool_use|\w+_tool_result")
 # Clients want one. Reasoning comes back as plain text, so there is nothing to sign.
 _SIGNATURE = "unsigned"
@@ -72,19 +72,22 @@ async def count_tokens(request: web.Request) -> web.Response:
 
 
 def _conversation(body: Fields) -> Conversation:
-    turns = join_turns(m for turn in body.objects("messages", required=True) for m in _turn(turn))
+    given = body.objects("messages", required=True)
+    tools = _tools(body, given)
+    turns = join_turns(message for turn in given for message in _turn(turn, tools))
     if not turns:
         body.fail("messages", "must not be empty")
-    # Tools of any other type are Anthropic's to run or to describe.
-    tools = [_tool(t) for t in body.objects("tools") if t.string("type", "custom") == "custom"]
+    keep_thinking = any(
+        edit.get("keep") == "all" for edit in body.object("context_management").objects("edits")
+    )
     thinking = body.object("thinking").string("type", "disabled") != "disabled"
     is_prefill = turns[-1].role == "assistant" and not turns[-1].calls
     return Conversation(
         messages=(*_system(body), *turns),
-        tools=settings.checked_tools(body, tools),
+        tools=settings.checked_tools(body, list(tools.values())),
         tool_choice=_tool_choice(body.object("tool_choice")),
         schema=_schema(body),
-        variables=settings.template_variables(body, thinking),
+        variables=settings.template_variables(body, thinking, keep_thinking),
         ending="continue" if is_prefill else "reply",
     )
 
@@ -98,7 +101,7 @@ def _system(body: Fields) -> list[Message]:
     return [message] if message.content else []
 
 
-def _turn(turn: Fields) -> Iterator[Message]:
+def _turn(turn: Fields, tools: Mapping[str, Tool]) -> Iterator[Message]:
     role = turn.one_of("role", ("user", "assistant", "system"))
     if "content" not in turn:
         turn.fail("content", "is required")
@@ -106,18 +109,18 @@ def _turn(turn: Fields) -> Iterator[Message]:
     if role == "assistant":
         yield from map(_assistant_piece, blocks)
     else:
-        yield from _input_turn("user" if role == "user" else "system", blocks)
+        yield from _input_turn("user" if role == "user" else "system", blocks, tools)
 
 
-def _input_turn(role: Role, blocks: list[Fields]) -> list[Message]:
-    results = [_result(block) for block in blocks if block.get("type") == "tool_result"]
-    rest = [block for block in blocks if block.get("type") != "tool_result"]
+def _input_turn(role: Role, blocks: list[Fields], tools: Mapping[str, Tool]) -> list[Message]:
+    results = [_result(block, tools) for block in blocks if block.get("type") == "tool_result"]
+    rest = [(b, _text_or_news(b, tools)) for b in blocks if b.get("type") != "tool_result"]
     # A reminder is the client's, not the user's. As a user's turn it would end the tool loop, and
     # the template would drop the loop's reasoning.
-    only_reminders = results and all(_text(block).lstrip().startswith(_REMINDER) for block in rest)
+    only_reminders = results and all(text.lstrip().startswith(_REMINDERS) for _, text in rest)
     last = results.pop() if only_reminders else Message(role)
-    for block in rest:
-        last = _extended(last, _text(block), block)
+    for block, text in rest:
+        last = _extended(last, text, block)
     return [*results, last]
 
 
@@ -134,17 +137,29 @@ def _assistant_piece(block: Fields) -> Message:
     )
 
 
-def _result(block: Fields) -> Message:
-    text = "\n\n".join(map(_result_text, block.blocks("content")))
+def _result(block: Fields, tools: Mapping[str, Tool]) -> Message:
+    text = "\n\n".join(_result_text(part, tools) for part in block.blocks("content"))
     return _extended(Message("tool", call_id=block.string("tool_use_id")), text, block)
 
 
-def _result_text(block: Fields) -> str:
+def _result_text(block: Fields, tools: Mapping[str, Tool]) -> str:
     """An agent cannot take a result back, so one that the model cannot read is no error."""
     kind = block.string("type")
     if kind == "tool_reference":
-        return block.string("tool_name")
+        return _announcement(block.string("tool_name"), tools)
     return _text(block) if kind == "text" else f"[{kind} left out: this model reads only text]"
+
+
+def _text_or_news(block: Fields, tools: Mapping[str, Tool]) -> str:
+    if block.get("type") not in ("tool_addition", "tool_removal"):
+        return _text(block)
+    tool = block.object("tool")
+    name = (tool.object("definition") if "definition" in tool else tool).string("name")
+    return _announcement(name, tools if block.get("type") == "tool_addition" else {})
+
+
+def _announcement(name: str, tools: Mapping[str, Tool]) -> str:
+    return tools[name].announcement if name in tools else f"The tool {name} is not available."
 
 
 def _text(block: Fields) -> str:
@@ -161,10 +176,31 @@ def _extended(message: Message, text: str, block: Fields) -> Message:
     return dataclasses.replace(message, content=content, marks=marks)
 
 
-def _tool(tool: Fields) -> Tool:
-    schema = tool.object("input_schema", required=True).values
-    description = tool.string("description", "")
-    return Tool.define(settings.tool_name(tool), description, schema, tool.boolean("strict"))
+def _tools(body: Fields, turns: list[Fields]) -> dict[str, Tool]:
+    entries = body.objects("tools")
+    # If finding a deferred tool is left to us, nothing would ever announce it.
+    unsearchable = any(entry.string("type", "").startswith("tool_search") for entry in entries)
+    declared = [
+        _tool(e, unsearchable or not e.boolean("defer_loading")) for e in entries if _is_ours(e)
+    ]
+    blocks = (block for turn in turns for block in turn.blocks("content"))
+    added = (
+        b.object("tool").object("definition") for b in blocks if b.get("type") == "tool_addition"
+    )
+    inline = [_tool(entry, listed=False) for entry in added if entry.values and _is_ours(entry)]
+    return {tool.name: tool for tool in (*inline, *settings.checked_tools(body, declared))}
+
+
+def _is_ours(tool: Fields) -> bool:
+    """Tools of any other type are Anthropic's to run or to describe."""
+    return tool.string("type", "custom") == "custom"
+
+
+def _tool(entry: Fields, listed: bool) -> Tool:
+    schema = entry.object("input_schema", required=True).values
+    description = entry.string("description", "")
+    tool = Tool.define(settings.tool_name(entry), description, schema, entry.boolean("strict"))
+    return dataclasses.replace(tool, listed=listed)
 
 
 def _tool_choice(choice: Fields) -> ToolChoice:

@@ -49,7 +49,9 @@ _ECHOED: dict[str, Any] = {
 }
 _TEXT_TYPES = ("input_text", "output_text", "text")
 _HOSTED_ITEMS = ("web_search_call", "file_search_call", "code_interpreter_call", "mcp_list_tools")
+_MORE_TOOLS = "additional_tools"
 _ITEM_TYPES = (
+    _MORE_TOOLS,
     "message",
     "reasoning",
     "function_call",
@@ -83,7 +85,8 @@ async def create(request: web.Request) -> web.StreamResponse:
     stream, keep = body.boolean("stream"), body.boolean("store", True)
     max_tokens = body.integer("max_output_tokens", 0, settings.MAX_INTEGER, None)
     chosen = settings.read_settings(request, body, max_tokens=max_tokens)
-    items, offered = _items(request, body), list(_tools(body))
+    items = _items(request, body)
+    offered = _offered(body, items)
     head = _head(generator.model.name, body)
 
     def save(response: dict[str, Any]) -> None:
@@ -105,7 +108,8 @@ async def create(request: web.Request) -> web.StreamResponse:
 @routes.post("/v1/responses/input_tokens")
 async def count_tokens(request: web.Request) -> web.Response:
     generator, body = generator_of(request), await read_body(request)
-    conversation = _conversation(body, _items(request, body), list(_tools(body)))
+    items = _items(request, body)
+    conversation = _conversation(body, items, _offered(body, items))
     prompt = await generator.prompt(conversation, settings.read_salt(request, body))
     return web.json_response(
         {"object": "response.input_tokens", "input_tokens": len(prompt.tokens)}
@@ -143,7 +147,10 @@ def _items(request: web.Request, body: Fields) -> list[Fields]:
 
 def _conversation(body: Fields, items: list[Fields], offered: list[_Offered]) -> Conversation:
     instructions = body.string("instructions", "")
-    messages = [_message(item) for item in items if item.get("type") not in _HOSTED_ITEMS]
+    head = _head_length(items)
+    said = [item for item in items[:head] if item.get("type") != _MORE_TOOLS] + items[head:]
+    messages = [_message(item) for item in said if item.get("type") not in _HOSTED_ITEMS]
+    keep_thinking = body.object("reasoning").get("context") == "all_turns"
     format = body.object("text").object("format")
     thinking = openai_common.thinking_for(body.object("reasoning").string("effort", None))
     return Conversation(
@@ -153,7 +160,7 @@ def _conversation(body: Fields, items: list[Fields], offered: list[_Offered]) ->
         tools=settings.checked_tools(body, [entry.tool for entry in offered]),
         tool_choice=_tool_choice(body),
         schema=openai_common.read_format(format, format),
-        variables=settings.template_variables(body, thinking),
+        variables=settings.template_variables(body, thinking, keep_thinking),
     )
 
 
@@ -164,6 +171,8 @@ def _message(item: Fields) -> Message:
             separator = "" if role == "assistant" else "\n\n"
             content = separator.join(map(_text, item.blocks("content")))
             return Message(cast(Role, "system" if role == "developer" else role), content)
+        case "additional_tools":
+            return Message("system", "\n\n".join(entry.tool.announcement for entry in _tools(item)))
         case "reasoning":
             return Message("assistant", reasoning=_reasoning(item))
         case "function_call" | "custom_tool_call":
@@ -198,6 +207,24 @@ def _reasoning(item: Fields) -> str:
         item.fail("encrypted_content", "is damaged")
 
 
+def _head_length(items: list[Fields]) -> int:
+    """How many items come before the first that is not the developer's."""
+    roles = [item.get("role") in ("system", "developer") for item in items]
+    return [*roles, False].index(False)
+
+
+def _offered(body: Fields, items: list[Fields]) -> list[_Offered]:
+    offered = list(_tools(body))
+    names, head = {entry.tool.name for entry in offered}, _head_length(items)
+    for index, item in enumerate(items):
+        for entry in _tools(item) if item.get("type") == _MORE_TOOLS else ():
+            if entry.tool.name not in names:
+                names.add(entry.tool.name)
+                tool = dataclasses.replace(entry.tool, listed=index < head)
+                offered.append(dataclasses.replace(entry, tool=tool))
+    return offered
+
+
 def _tools(holder: Fields, namespace: str | None = None) -> Iterator[_Offered]:
     """Leaves out hosted tools, which are OpenAI's to run."""
     for entry in holder.objects("tools"):
@@ -218,7 +245,7 @@ def _tools(holder: Fields, namespace: str | None = None) -> Iterator[_Offered]:
 
 
 def _full_name(namespace: str | None, name: str) -> str:
-    return f"{namespace}.{name}" if namespace else name
+    return name if namespace in (None, "", "functions") else f"{namespace}.{name}"
 
 
 def _tool_choice(body: Fields) -> ToolChoice:

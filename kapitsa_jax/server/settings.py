@@ -75,10 +75,13 @@ def read_salt(request: web.Request, body: Fields) -> str:
     return f"{tenant}/{salt}" if salt else tenant
 
 
-def template_variables(body: Fields, thinking: bool | None) -> dict[str, Any]:
+def template_variables(
+    body: Fields, thinking: bool | None, keep_thinking: bool = False
+) -> dict[str, Any]:
     """With `thinking` None, the template decides."""
     switch = {} if thinking is None else {"enable_thinking": thinking}
-    return switch | body.object("chat_template_kwargs").values
+    keeping = {"preserve_thinking": True} if keep_thinking else {}
+    return switch | keeping | body.object("chat_template_kwargs").values
 
 
 def tool_name(tool: Fields) -> str:

@@ -5,6 +5,7 @@ template, the engine and the cache are real. So is the device, a tiny hybrid wit
 when KAPITSA_FULL_TESTS is set; otherwise it is the stand-in, which checks the state it is given.
 """
 
+import functools
 import json
 import os
 import shutil
@@ -32,10 +33,10 @@ def claude(server, home, prompt, resume):
     return ["claude", "-p", prompt, *flags, *["--continue"] * resume], env
 
 
-def codex(server, home, prompt, resume):
+def codex(server, home, prompt, resume, model='model = "kapitsa"'):
     (home / ".codex").mkdir(exist_ok=True)
     (home / ".codex" / "config.toml").write_text(f"""
-        model = "kapitsa"
+        {model}
         model_provider = "kapitsa"
         model_context_window = 131072
         web_search = "disabled"
@@ -56,14 +57,24 @@ def codex(server, home, prompt, resume):
     return command, {"KAPITSA_API_KEY": KEY}
 
 
-AGENTS = {"claude": (claude, "Bash", "command"), "codex": (codex, "exec_command", "cmd")}
+AGENTS = {
+    "claude": (claude, lambda command: xml_call("Bash", command=command)),
+    "codex": (codex, lambda command: xml_call("exec_command", cmd=command)),
+    # Under a model name of its own, Codex offers its tools inside one that runs JavaScript.
+    "codex with its default model": (
+        functools.partial(codex, model=""),
+        lambda command: xml_call(
+            "exec", input=f"text(await tools.exec_command({{cmd: '{command}'}}))"
+        ),
+    ),
+}
 
 
-def script(tool, argument):
+def script(call_of):
     """Each command's output is the cue for the next."""
 
     def step(number):
-        call = xml_call(tool, **{argument: f"echo step-{number} done | tee file-{number}.txt"})
+        call = call_of(f"echo step-{number} done | tee file-{number}.txt")
         return f"File {number} is next.\n</think>\n\nWriting it.\n\n{call}"
 
     replies = {f"step-{number} done": step(number + 1) for number in range(STEPS)}
@@ -74,9 +85,9 @@ def script(tool, argument):
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("name", AGENTS)
 def test_an_agent_finishes_its_task_and_stays_cached(name, tmp_path):
-    if not shutil.which(name):
-        pytest.skip(f"needs the {name} command")
-    invocation, tool, argument = AGENTS[name]
+    if not shutil.which(program := name.split()[0]):
+        pytest.skip(f"needs the {program} command")
+    invocation, call_of = AGENTS[name]
     qwen = SHARED / "templates" / "qwen3_5_think.jinja"
     model = write_text_files(tmp_path / "model", qwen if qwen.exists() else XML_TEMPLATE)
     home, work, journal = tmp_path / "home", tmp_path / "work", tmp_path / "journal.jsonl"
@@ -92,7 +103,7 @@ def test_an_agent_finishes_its_task_and_stays_cached(name, tmp_path):
 
     flags = [f"--model={model}", f"--api_key={KEY}"]
     with Server(tmp_path, *flags, device="random" if FULL else "standin") as server:
-        server.say(cued=script(tool, argument))
+        server.say(cued=script(call_of))
         run(FIRST, resume=False)
         server.restart()
         run(SECOND, resume=True)

@@ -177,3 +177,30 @@ def test_errors_have_anthropics_shape(ask, options, cause):
         ask(**options)
     assert caught.value.body["type"] == "error"
     assert caught.value.body["error"]["type"] == "invalid_request_error"
+
+
+@pytest.mark.parametrize("way", ["search result", "reference", "definition"])
+def test_a_tool_that_comes_later_is_announced_there_and_keeps_the_cache(server, ask, way):
+    late = {"name": "late", "input_schema": {"properties": {"code": {"type": "string"}}}}
+    system, search = long_text(), {"type": "tool_use", "id": "a", "name": "write", "input": {}}
+    before = ask(system=system, tools=TOOLS).usage.input_tokens
+    found = [{"type": "tool_reference", "tool_name": "late"}] if way == "search result" else "None."
+    history = [
+        *HELLO,
+        {"role": "assistant", "content": [search]},
+        {
+            "role": "user",
+            "content": [{"type": "tool_result", "tool_use_id": "a", "content": found}],
+        },
+    ]
+    if way != "search result":
+        tool = {
+            "type": f"tool_{way}",
+            **({"name": "late"} if way == "reference" else {"definition": late}),
+        }
+        history.append({"role": "system", "content": [{"type": "tool_addition", "tool": tool}]})
+    server.say("Unseen.", cued={'{"code": {"type": "string"}}': xml_call("late", code="7")})
+    deferred = [{**late, "defer_loading": True}] * (way != "definition")
+    message = ask(history, system=system, tools=[*deferred, *TOOLS])
+    assert message.content[0].input == {"code": "7"}
+    assert message.usage.cache_read_input_tokens > before - 128

@@ -160,3 +160,19 @@ def test_a_long_prompt_fails_in_the_way_that_makes_codex_compact(server):
 def test_bad_requests_name_their_cause(ask, options, cause):
     with pytest.raises(openai.BadRequestError, match=cause):
         ask(**options)
+
+
+def test_tools_among_the_items_are_listed_at_first_and_announced_later(server, ask):
+    def offer(*tools):
+        return {"type": "additional_tools", "role": "developer", "tools": tools}
+
+    question = {"role": "user", "content": "A long question. " * 100}
+    first = ask([offer({"type": "namespace", "name": "functions", "tools": TOOLS}), question])
+    assert first.usage.input_tokens == ask([question], tools=TOOLS).usage.input_tokens
+    server.say(
+        "Unseen.",
+        cued={'"name": "patch"': xml_call("patch", input="7") + xml_call("write", **FILE)},
+    )
+    second = ask([offer({"type": "custom", "name": "patch"})], previous_response_id=first.id)
+    assert (second.output[0].input, second.output[1].namespace) == ("7", "functions")
+    assert second.usage.input_tokens_details.cached_tokens > first.usage.input_tokens - 128
