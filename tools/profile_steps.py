@@ -7,6 +7,7 @@ Kernels overlap, so a kernel is charged from the end of the one before it to its
 
 import argparse
 import collections
+import itertools
 import re
 import statistics
 import tempfile
@@ -93,13 +94,15 @@ def report(name: str, work: Callable[[], None], steps: int = 1) -> None:
     print(f"{name}: {milliseconds(work) / steps:.3f} ms", flush=True)
     events = kernel_events(work)
     spent, calls = collections.Counter[str](), collections.Counter[str]()
-    for (before, _, _), (end, start, kernel) in zip(events, events[1:], strict=False):
+    for (before, _, _), (end, start, kernel) in itertools.pairwise(events):
         kernel = re.sub(r"_mosaic_gpu_kernel|[_.]\d+$", "", kernel)[:40]
         spent[kernel] += end - max(start, before)
         spent["(idle)"] += max(0, start - before)
         calls[kernel] += 1
     for kernel, total in spent.most_common(16):
-        each = f"{calls[kernel] / steps:6.0f} x {total / calls[kernel]:7.1f}" if calls[kernel] else ""
+        each = (
+            f"{calls[kernel] / steps:6.0f} x {total / calls[kernel]:7.1f}" if calls[kernel] else ""
+        )
         print(f"  {kernel:40} {total / steps:9.1f} us {each}", flush=True)
 
 

@@ -36,6 +36,7 @@ class _Conversation:
         self._prompts = Prompts(capacity.vocab_size)
         self.history = self._prompts.draw(min(sizes.cached_tokens, room - self.new))
         self._salt = watch.fresh_salt()
+        self.leaves_room = 2 * (len(self.history) + self.new) < room and room > 4 * _REPLY_TOKENS
 
     def begin(self) -> None:
         self._watch.run(self._watch.request(self.history, 1, salt=self._salt))
@@ -57,6 +58,27 @@ class _Conversation:
             seconds.append(run.arrivals[0])
         return _Turns(tier, reading, statistics.median(seconds), prompt, run)
 
+    def slowdown_of_others(self, tier: str) -> float:
+        """How much longer another sequence's tokens take while the conversation is read."""
+        watch, engine, usual = self._watch, self._watch.engine, self._watch.engine.reading
+        alone, beside = [], []
+        for _ in range(self._repeats):
+            self._move_to(tier)
+            other = watch.request(self._prompts.draw(1), engine.capacity.max_context)
+            engine.submit(other)
+            alone += [watch.next_token(other) for _ in range(3 * _REPLY_TOKENS)][_REPLY_TOKENS:]
+            prompt = np.concatenate([self.history, self._prompts.draw(self.new)])
+            turn, engine.reading = watch.request(prompt, 1, salt=self._salt), "always"
+            steps = engine.stats.prefill_steps
+            engine.submit(turn)
+            while engine.stats.prefill_steps == steps and engine.placement(other.id):
+                beside.append(watch.next_token(other))
+            del beside[-1:]  # That one also waited for the turn's own prefill.
+            engine.reading = usual
+            engine.cancel(other.id)
+            engine.run([])
+        return statistics.mean(beside or alone) / statistics.mean(alone)
+
     def _move_to(self, tier: str) -> None:
         if tier != "device":
             self._watch.engine.drop("device")
@@ -74,6 +96,8 @@ def time_follow_up(watch: Stopwatch, roofline: Roofline, sizes: Sizes) -> list[R
     for tier in tiers:
         # Forced reads come first: they give the engine the rates that it then chooses by.
         measured += [conversation.turns(tier, "always"), conversation.turns(tier, "measured")]
+    shared = watch.engine.capacity.slots > 1 and conversation.leaves_room
+    slowdowns = {tier: conversation.slowdown_of_others(tier) for tier in tiers if shared}
     # Last, so that moving the conversation down never has to move these too.
     colds = [watch.run(watch.request(turns.prompt, _REPLY_TOKENS, TOP_P)) for turns in measured]
     cold_seconds = statistics.median(cold.arrivals[0] for cold in colds)
@@ -84,6 +108,8 @@ def time_follow_up(watch: Stopwatch, roofline: Roofline, sizes: Sizes) -> list[R
         if turns.tier != "device" and (tokens := getattr(turns.run.reuse, turns.tier)):
             extra = turns.seconds - measured[0].seconds
             result = roofline.restored(result, turns.tier, tokens, extra)
+        if turns.reading == "always" and turns.tier in slowdowns:
+            result.details["others_decode_slowdown"] = slowdowns[turns.tier]
         results.append(result)
     return results
 

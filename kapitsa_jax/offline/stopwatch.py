@@ -36,6 +36,13 @@ class Stopwatch:
     def run(self, request: Request) -> Run:
         return self.run_together([request], request.max_tokens)[0]
 
+    def next_token(self, request: Request) -> float:
+        """The seconds until a submitted request's next token."""
+        start = time.perf_counter()
+        while self.engine.busy and all(o.request != request.id for o in self.engine.step()):
+            pass
+        return time.perf_counter() - start
+
     def run_together(self, requests: Sequence[Request], enough: int) -> list[Run]:
         """Stops the requests once each has given `enough` tokens."""
         engine, runs = self.engine, {request.id: Run() for request in requests}
