@@ -10,6 +10,7 @@ import functools
 import itertools
 import re
 import secrets
+import sys
 import threading
 from collections.abc import Iterable
 
@@ -25,8 +26,8 @@ _REPLY_MARKERS = (THINK, END_THINK, CALL, END_CALL)
 
 # Half a surrogate pair, which no valid text holds.
 _SHIELD = "\ud800"
-_CACHED_CHARACTERS = 32 << 20
-_ENTRY_OVERHEAD = 256
+_CACHE_BYTES = 64 << 20
+_ENTRY_BYTES = 256
 _SLICE_CHARACTERS = 1 << 17
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
@@ -207,13 +208,13 @@ class _SegmentCache:
         with self._lock:
             if key not in self._entries:
                 self._entries[key] = tokens
-                self._size += self._cost(key)
-            while self._size > _CACHED_CHARACTERS:
-                self._size -= self._cost(self._entries.popitem(last=False)[0])
+                self._size += self._cost(key, tokens)
+            while self._size > _CACHE_BYTES:
+                self._size -= self._cost(*self._entries.popitem(last=False))
 
     @staticmethod
-    def _cost(key: tuple[str, str]) -> int:
-        return sum(map(len, key)) + _ENTRY_OVERHEAD
+    def _cost(key: tuple[str, str], tokens: Tokens) -> int:
+        return sum(map(sys.getsizeof, key)) + tokens.nbytes + _ENTRY_BYTES
 
 
 def _ids(backend: tokenizers.Tokenizer, text: str) -> list[int]:
