@@ -5,9 +5,11 @@ import hashlib
 import itertools
 import os
 import re
+import struct
 from collections.abc import Iterator
 
 import numpy as np
+from crc32c import crc32c
 
 from kapitsa_jax.store.files import Clock, FileSystem
 from kapitsa_jax.store.format import VERSION
@@ -15,12 +17,12 @@ from kapitsa_jax.store.shelf import Shelf
 
 _RESERVE_BYTES = 10 << 30
 _SHELF_NAME = re.compile(rf"v{VERSION}-[0-9a-f]{{32}}")
-_STAMP_BYTES = 26
-_BEGUN, _DONE = 0, 1
+_STAMP_BYTES = 37
+_BEGUN = (1 << 64) - 1  # In place of a size.
 
 
 class Folder:
-    """The lock file holds a stamp: who last changed the folder, and whether they finished."""
+    """The lock file holds a stamp: who last changed the folder, and at what size they left it."""
 
     def __init__(self, files: FileSystem, clock: Clock, path: str) -> None:
         self._files = files
@@ -55,14 +57,16 @@ class Folder:
         return stamp.startswith(self._author)
 
     @staticmethod
-    def is_clean(stamp: bytes) -> bool:
-        """Whether the last change ran to its end, and so left no stray file."""
-        return len(stamp) == _STAMP_BYTES and stamp[-1] == _DONE
+    def is_clean(stamp: bytes, size: int) -> bool:
+        """Whether the last change ran to its end, and left entries that need `size` bytes.
 
-    def try_mark(self, *, done: bool) -> bool:
+        If not, a crash or a lost entry may have left stray files.
+        """
+        return stamp == _sealed(stamp[:-12] + struct.pack("<Q", size))
+
+    def try_mark(self, size: int = _BEGUN) -> bool:
         """Renews the stamp. It raises nothing, since a full disk must not prevent deleting."""
-        count = next(self._changes).to_bytes(8, "little")
-        stamp = self._author + count + bytes([_DONE if done else _BEGUN])
+        stamp = _sealed(self._author + struct.pack("<QQ", next(self._changes), size))
         try:
             self._files.overwrite(self._lock, stamp)
         except OSError:
@@ -87,3 +91,7 @@ class Folder:
 
     def _shelf(self, name: str) -> Shelf:
         return self._shelves.setdefault(name, Shelf(self._files, f"{self.path}/{name}"))
+
+
+def _sealed(data: bytes) -> bytes:
+    return data + struct.pack("<I", crc32c(data))

@@ -154,6 +154,17 @@ def test_what_a_crash_left_is_removed_and_nothing_else_is(start, tmp_path):
     assert not any(path.exists() for path in strays)
 
 
+@pytest.mark.parametrize("stamp", [None, bytes(37)], ids=["sound", "zeroed"])
+def test_the_files_of_an_entry_removed_by_hand_go_too(start, tmp_path, stamp):
+    watcher = start()
+    save(start(), PROMPT)
+    stored(tmp_path, "e")[0].unlink()
+    if stamp:
+        (tmp_path / "v1.lock").write_bytes(stamp)
+    watcher.engine.flush()
+    assert stored(tmp_path) == []
+
+
 def test_the_folder_may_be_removed_under_a_running_engine(start, tmp_path):
     rig = save(start(), PROMPT)
     rig.engine.drop("device")
@@ -256,10 +267,10 @@ def test_what_is_being_read_is_not_evicted(start):
     world = World()
     rig = save(start(ONE_PROMPT, world=world), PROMPT)
     rig.engine.drop("device")
-    rig.ask(tokens(1, 1000))
-    reader = rig.submit(PROMPT)
-    world.sleep(0.01)
     world.delay = lambda threads: 60.0 * (threads > 4)  # Only reads are slow.
+    reader = rig.submit(PROMPT)
+    rig.rest(1)
+    rig.ask(tokens(1, 1000))
     rig.rest(10)
     assert rig.stats.skipped_writes == 1
     world.sleep(60)

@@ -53,6 +53,7 @@ class Catalog:
         for name in gone:
             if name in self._entries:
                 self._forget(self._entries[name])
+        self._orphans.clear()  # Whoever removed their entries removed them, or a sweep will.
 
     def add(self, shelf: Shelf, entry: Entry, used: float) -> Stored:
         """Records an entry whose files are all there."""
@@ -77,13 +78,9 @@ class Catalog:
         """Removes an entry, then the files that only it needed."""
         checkpoint.block.page.shelf.remove(Kind.ENTRY, entry_key(checkpoint))
         self._forget(checkpoint)
-        self.remove_orphans()
-
-    def remove_orphans(self) -> None:
-        """Whoever removed an entry may have left its files, as a user with `rm` would."""
         while self._orphans:
             shelf, kind, key = self._orphans.pop()
-            if not self._needs(shelf, kind, key):
+            if not self._needs(shelf, kind, key):  # A refresh that failed may have left it here.
                 shelf.remove(kind, key)
 
     def drop(self, kind: Kind, block_key: Key) -> None:

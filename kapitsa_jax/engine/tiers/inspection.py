@@ -83,13 +83,13 @@ class Inspector:
         if not self._folder.shelves():
             return 0
         with self._folder.locked(_LOCK_SECONDS):
-            self._folder.try_mark(done=False)
+            self._folder.try_mark()
             for shelf in self._folder.shelves():
                 for kind in Kind:  # Entries first, so that none is ever without its files.
                     for key in shelf.sweep(kind):
                         shelf.remove(kind, key)
                 shelf.remove_if_empty()
-            self._folder.try_mark(done=True)
+            self._folder.try_mark(size=0)
         return size
 
     def _size(self, path: str) -> int:

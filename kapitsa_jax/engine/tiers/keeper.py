@@ -195,17 +195,17 @@ class Keeper:
         self._check_time()
         try:
             with self._folder.locked(patience):
-                if not self._folder.is_clean(self._catch_up()):
+                stamp = self._catch_up()
+                if not self._folder.is_clean(stamp, self._catalog.bytes):
                     self._catalog.untidy = True
-                marked = self._folder.try_mark(done=False)
+                marked = self._folder.try_mark()
                 if self._catalog.untidy:
                     self._catalog.sweep()
-                self._catalog.remove_orphans()
                 while self.damage:
                     self._catalog.drop(*self.damage[0])
                     self.damage.popleft()
                 yield marked
-                self._folder.try_mark(done=True)
+                self._folder.try_mark(self._catalog.bytes)
         except BlockingIOError:
             raise
         except OSError:
