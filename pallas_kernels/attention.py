@@ -16,7 +16,6 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import GRID, hopper
-from pallas_kernels.ahead import Ahead, fetch, worthwhile
 from pallas_kernels.hopper import WGMMA, Ref, block
 from pallas_kernels.tiles import EXACT, scan_tiles
 from pallas_kernels.work import Chunks, Rows, token_positions
@@ -55,7 +54,6 @@ def attend(
     plane: jax.Array,
     work: Rows | Chunks,
     heads: Heads,
-    ahead: Ahead | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Writes the step's keys and values to the pool, then attends.
 
@@ -67,9 +65,7 @@ def attend(
         return _attend_xla(rotated, projected, pool, plane, work, heads), pool
     if isinstance(work, Chunks):
         return _prefill_kernel(rotated, projected, pool, plane, work, heads), pool
-    sums, weights = _decode_kernel(
-        rotated, pool, plane, work, heads, worthwhile(ahead, len(rotated))
-    )
+    sums, weights = _decode_kernel(rotated, pool, plane, work, heads)
     return _combine_kernel(sums, weights, projected, work, heads), pool
 
 
@@ -209,12 +205,12 @@ def _prefill_kernel(
         def compute() -> None:
             head, mine = first_head + warpgroup, qs.at[warpgroup]
 
-            def bring(source: Ref, head: jax.Array) -> None:
+            def fetch(source: Ref, head: jax.Array) -> None:
                 tile = source.at[block(chunk, GRID), block(head, size)]
                 plgpu.copy_gmem_to_smem(tile, mine, own.at[warpgroup])
                 plgpu.barrier_wait(own.at[warpgroup])
 
-            bring(rotated, head)
+            fetch(rotated, head)
             start = (
                 hopper.filled((GRID,), -math.inf, WGMMA.reduce(1)),
                 hopper.filled((GRID,), 0, WGMMA.reduce(1)),
@@ -223,7 +219,7 @@ def _prefill_kernel(
             _, mass, total = walk(last, lax.fori_loop(0, last, walk, start), diagonal=True)
             total *= hopper.per_row(1.0 / mass, total)
             if heads.gated:
-                bring(projected, heads.gate + head)
+                fetch(projected, heads.gate + head)
             for left in range(0, size, 64):
                 value, piece = total[:, left : left + 64], mine.at[:, left : left + 64]
                 if heads.gated:
@@ -260,12 +256,7 @@ def _prefill_kernel(
 
 
 def _decode_kernel(
-    rotated: jax.Array,
-    pool: jax.Array,
-    plane: jax.Array,
-    work: Rows,
-    heads: Heads,
-    ahead: Ahead | None,
+    rotated: jax.Array, pool: jax.Array, plane: jax.Array, work: Rows, heads: Heads
 ) -> tuple[jax.Array, jax.Array]:
     """Each split's weighted mean of values and the log2 of its weight, for a group of heads.
 
@@ -284,7 +275,6 @@ def _decode_kernel(
         plane: Ref,
         queries: Ref,
         pool: Ref,
-        ahead: Ahead | None,
         sums: Ref,
         weights: Ref,
         qs: Ref,
@@ -352,8 +342,6 @@ def _decode_kernel(
             plgpu.copy_smem_to_gmem(weight_out, weights.at[row, head, split])
             plgpu.wait_smem_to_gmem(0)
 
-        fetch(ahead, (row * heads.kv + head) * SPLITS + split, rows * heads.kv * SPLITS)
-
     scratch = {
         "qs": hopper.operand((group, size)),
         "kv": (hopper.operand((stages, GRID, size)),) * 2,
@@ -369,7 +357,7 @@ def _decode_kernel(
     )
     grid = {"row": rows, "head": heads.kv, "split": SPLITS}
     return hopper.launch(attention, work.form, out, grid, scratch)(
-        work.live, work.slot, work.position, work.pages, plane, queries, pool, ahead
+        work.live, work.slot, work.position, work.pages, plane, queries, pool
     )
 
 

@@ -11,7 +11,6 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import gdn, hopper
-from pallas_kernels.ahead import Ahead, fetch, worthwhile
 from pallas_kernels.gdn import TAPS, Heads, State, Weights
 from pallas_kernels.hopper import Ref, block
 from pallas_kernels.norm import rms
@@ -20,19 +19,11 @@ from pallas_kernels.work import Rows
 
 
 def step(
-    projected: jax.Array,
-    weights: Weights,
-    state: State,
-    work: Rows,
-    heads: Heads,
-    eps: float,
-    ahead: Ahead | None = None,
+    projected: jax.Array, weights: Weights, state: State, work: Rows, heads: Heads, eps: float
 ) -> tuple[jax.Array, State]:
     """projected: [rows, any]. Returns [rows, value * size] and the state."""
     if work.form.mosaic:
-        return _kernel(
-            projected, weights, state, work, heads, eps, worthwhile(ahead, len(projected))
-        )
+        return _kernel(projected, weights, state, work, heads, eps)
 
     def row(state: State, i: jax.Array, projected: jax.Array) -> tuple[State, jax.Array]:
         slot, position = work.slot[i], work.position[i]
@@ -53,16 +44,10 @@ def step(
 
 
 def _kernel(
-    projected: jax.Array,
-    weights: Weights,
-    state: State,
-    work: Rows,
-    heads: Heads,
-    eps: float,
-    ahead: Ahead | None,
+    projected: jax.Array, weights: Weights, state: State, work: Rows, heads: Heads, eps: float
 ) -> tuple[jax.Array, State]:
     """A block holds one head's matrix in registers."""
-    rows, size = len(projected), heads.size
+    size = heads.size
     flat, matrix = hopper.flat_layout(size), hopper.row_layout(lanes=8)
 
     def gdn_step(
@@ -71,7 +56,6 @@ def _kernel(
         positions: Ref,
         projected: Ref,
         weights: Any,
-        ahead: Ahead | None,
         conv: Ref,
         rec: Ref,
         out: Ref,
@@ -129,14 +113,13 @@ def _kernel(
                 remember(0)
                 remember(1)
 
-        fetch(ahead, row * heads.value + head, rows * heads.value)
-
     conv, rec = jax.new_ref(state.conv), jax.new_ref(state.rec)
+    rows = len(projected)
     out = hopper.launch(
         gdn_step,
         work.form,
         jax.ShapeDtypeStruct((rows, heads.value * size), projected.dtype),
         {"row": rows, "head": heads.value},
         {"vectors": hopper.plain((4, size))},
-    )(work.live, work.slot, work.position, projected, weights, ahead, conv, rec)
+    )(work.live, work.slot, work.position, projected, weights, conv, rec)
     return out, State(jax.freeze(conv), jax.freeze(rec))

@@ -15,7 +15,6 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import hopper
-from pallas_kernels.ahead import Ahead, fetch, worthwhile
 from pallas_kernels.hopper import Ref, block
 from pallas_kernels.tiles import EXACT, map_tiles
 from pallas_kernels.work import Work
@@ -31,22 +30,18 @@ def interleave(gate: jax.Array, up: jax.Array) -> jax.Array:
     return jnp.stack([gate.reshape(-1, group, k), up.reshape(-1, group, k)], 1).reshape(-1, k)
 
 
-def project(
-    x: jax.Array, weight: jax.Array, work: Work, dtype: Any = None, ahead: Ahead | None = None
-) -> jax.Array:
+def project(x: jax.Array, weight: jax.Array, work: Work, dtype: Any = None) -> jax.Array:
     """[rows, k] and [n, k] give [rows, n], in the type of `x` unless told."""
     dtype = dtype or x.dtype
     if not work.form.mosaic:
         return map_tiles(lambda x: _dot(x, weight).astype(dtype), work, x)
-    return _kernel(x, weight, work, dtype, False, ahead)
+    return _kernel(x, weight, work, dtype, gated=False)
 
 
-def project_gated(
-    x: jax.Array, weight: jax.Array, work: Work, ahead: Ahead | None = None
-) -> jax.Array:
+def project_gated(x: jax.Array, weight: jax.Array, work: Work) -> jax.Array:
     """`silu(x @ gate.T) * (x @ up.T)`: [rows, k] and [2n, k] give [rows, n]."""
     if work.form.mosaic:
-        return _kernel(x, weight, work, x.dtype, True, ahead)
+        return _kernel(x, weight, work, x.dtype, gated=True)
     group = math.gcd(weight.shape[0] // 2, GROUP)
 
     def tile(x: jax.Array) -> jax.Array:
@@ -56,14 +51,12 @@ def project_gated(
     return map_tiles(tile, work, x)
 
 
-def project_parts(
-    x: jax.Array, weight: jax.Array, work: Work, ahead: Ahead | None = None
-) -> jax.Array:
+def project_parts(x: jax.Array, weight: jax.Array, work: Work) -> jax.Array:
     """[rows, k] and [n, k] give the [rows, parts, n] partial sums that `add_norm` takes."""
     if work.prefill or not work.form.mosaic:
         return project(x, weight, work)[:, None]
     tiles = narrow_tiles(len(x), *weight.shape, gated=False, split=True)
-    out = narrow_kernel(x, weight, work, jnp.float32, False, tiles, ahead)
+    out = narrow_kernel(x, weight, work, jnp.float32, False, tiles)
     return out.reshape(len(x), tiles.parts, -1)
 
 
@@ -71,14 +64,12 @@ def _dot(x: jax.Array, weight: jax.Array) -> jax.Array:
     return jnp.einsum("rk,nk->rn", x, weight, precision=EXACT, preferred_element_type=jnp.float32)
 
 
-def _kernel(
-    x: jax.Array, weight: jax.Array, work: Work, dtype: Any, gated: bool, ahead: Ahead | None
-) -> jax.Array:
+def _kernel(x: jax.Array, weight: jax.Array, work: Work, dtype: Any, gated: bool) -> jax.Array:
     if work.prefill:
         wide = wide_tiles(len(x), len(weight), gated, work.form.cores)
         return wide_kernel(x, weight, work, dtype, gated, wide)
     narrow = narrow_tiles(len(x), *weight.shape, gated=gated, split=False)
-    return narrow_kernel(x, weight, work, dtype, gated, narrow, ahead)
+    return narrow_kernel(x, weight, work, dtype, gated, narrow)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +79,7 @@ class WideTiles:
     band: int = 2048  # Rows that go through all columns together, so that they stay in L2.
 
 
-# The tiles on offer, each with its rate on an H200 relative to the best.
+# The tiles on offer, each with its rate on an H200 relative to the best; the last is a guess.
 _WIDE = {
     WideTiles(128, 256): 1.0,
     WideTiles(256, 160): 1.0,
@@ -236,13 +227,7 @@ def narrow_tiles(rows: int, n: int, k: int, *, gated: bool, split: bool) -> Narr
 
 
 def narrow_kernel(
-    x: jax.Array,
-    weight: jax.Array,
-    work: Work,
-    dtype: Any,
-    gated: bool,
-    tiles: NarrowTiles,
-    ahead: Ahead | None,
+    x: jax.Array, weight: jax.Array, work: Work, dtype: Any, gated: bool, tiles: NarrowTiles
 ) -> jax.Array:
     """For few rows: each block streams `GROUP` weight rows, as the tensor cores' left operand."""
     (rows, k), n = x.shape, len(weight)
@@ -250,9 +235,7 @@ def narrow_kernel(
     steps = k // tiles.parts // tiles.depth
     stages = min(tiles.stages, steps)
 
-    def matmul(
-        x: Ref, weight: Ref, ahead: Ahead | None, out: Ref, xs: Ref, ws: Ref, staged: Ref, full: Ref
-    ) -> None:
+    def matmul(x: Ref, weight: Ref, out: Ref, xs: Ref, ws: Ref, staged: Ref, full: Ref) -> None:
         tile, part = lax.axis_index("tile"), lax.axis_index("part")
 
         def load_weight(step: Any, stage: Any) -> None:
@@ -276,10 +259,6 @@ def narrow_kernel(
                     load_weight(step + stages, stage)
                     load_x(step + stages, stage)
 
-                if ahead:
-                    index, blocks = tile * tiles.parts + part, n // height * tiles.parts
-                    pl.when(step + stages == steps)(lambda: fetch(ahead, index, blocks))
-
             return accumulator[...]
 
         for stage in range(stages):
@@ -293,7 +272,7 @@ def narrow_kernel(
         hopper.write_transposed(staged, total)
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(staged, out.at[:, block(part * (n // height) + tile, GROUP)])
-        plgpu.wait_smem_to_gmem(0, wait_read_only=not work.form.interpret)
+        plgpu.wait_smem_to_gmem(0)
 
     scratch = {
         "xs": hopper.operand((stages, rows, tiles.depth)),
@@ -303,6 +282,4 @@ def narrow_kernel(
     }
     out = jax.ShapeDtypeStruct((rows, tiles.parts * n // height * GROUP), dtype)
     grid = {"tile": n // height, "part": tiles.parts}
-    return hopper.launch(matmul, work.form, out, grid, scratch, name=f"narrow_{n}x{k}")(
-        x, weight, worthwhile(ahead, rows)
-    )
+    return hopper.launch(matmul, work.form, out, grid, scratch, name=f"narrow_{n}x{k}")(x, weight)

@@ -6,7 +6,6 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import hopper
-from pallas_kernels.ahead import Ahead, fetch, worthwhile
 from pallas_kernels.hopper import Ref
 from pallas_kernels.tiles import map_tiles
 from pallas_kernels.work import Work
@@ -19,12 +18,7 @@ def rms(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
 
 
 def add_norm(
-    stream: jax.Array,
-    parts: jax.Array,
-    scale: jax.Array,
-    work: Work,
-    eps: float,
-    ahead: Ahead | None = None,
+    stream: jax.Array, parts: jax.Array, scale: jax.Array, work: Work, eps: float
 ) -> tuple[jax.Array, jax.Array]:
     """Adds a block's output to the residual stream; returns the new stream and its norm.
 
@@ -32,7 +26,7 @@ def add_norm(
     The stream is rounded to its own type before the norm reads it.
     """
     if work.form.mosaic:
-        return _add_norm_kernel(stream, parts, scale, work, eps, worthwhile(ahead, len(stream)))
+        return _add_norm_kernel(stream, parts, scale, work, eps)
 
     def tile(stream: jax.Array, parts: jax.Array) -> tuple[jax.Array, jax.Array]:
         total = stream.astype(jnp.float32)
@@ -51,19 +45,12 @@ def _rounded(x: jax.Array, dtype: jnp.dtype) -> jax.Array:
 
 
 def _add_norm_kernel(
-    stream: jax.Array,
-    parts: jax.Array,
-    scale: jax.Array,
-    work: Work,
-    eps: float,
-    ahead: Ahead | None,
+    stream: jax.Array, parts: jax.Array, scale: jax.Array, work: Work, eps: float
 ) -> tuple[jax.Array, jax.Array]:
     rows, width = stream.shape
-    layout, fetchers = hopper.flat_layout(width), max(1, work.form.cores - rows) if ahead else 0
+    layout = hopper.flat_layout(width)
 
-    def add_norm(
-        live: Ref, stream: Ref, parts: Ref, scale: Ref, ahead: Ahead | None, added: Ref, out: Ref
-    ) -> None:
+    def add_norm(live: Ref, stream: Ref, parts: Ref, scale: Ref, added: Ref, out: Ref) -> None:
         row = lax.axis_index("row")
         weights = hopper.read(scale, layout)
         hopper.follow(work.form)
@@ -79,12 +66,14 @@ def _add_norm_kernel(
             out[row] = (x * factor * weights).astype(out.dtype)
 
         # For a few rows, looking at `live` first would take longer than the dead rows do.
-        pl.when(row < (live[0] if work.prefill else rows))(compute)
-        pl.when(row >= rows)(lambda: fetch(ahead, row - rows, fetchers))
+        if work.prefill:
+            pl.when(row < live[0])(compute)
+        else:
+            compute()
 
     out = jax.ShapeDtypeStruct(stream.shape, stream.dtype)
-    return hopper.launch(add_norm, work.form, (out, out), {"row": rows + fetchers})(
-        work.live, stream, parts, scale, ahead
+    return hopper.launch(add_norm, work.form, (out, out), {"row": rows})(
+        work.live, stream, parts, scale
     )
 
 

@@ -46,9 +46,9 @@ def decoder(runner: Runner, batch: int, context: int, sampling: Sampling) -> Cal
         prefill(runner, 0, GRID if slot else context, slot, tables[slot][0])
     size = runner.capacity.transfer_pages
     for start in range(0, count, size):
-        staged = runner.stage(runner.download(tables[0][start : start + size]).result()).result()
+        data = runner.download(tables[0][start : start + size]).result()
         for table in tables[1:]:
-            runner.place(staged, table[start : start + size])
+            runner.place(runner.stage(data).result(), table[start : start + size])
 
     def run() -> None:
         previous = None

@@ -22,7 +22,7 @@ from pallas_kernels.work import Chunks, Form, Rows, Work
 # A step's inputs travel as one int32 array. Prefill has a row a chunk: its tokens, then these.
 SLOT, POSITION, LENGTH, FIRST, SINK, PICK = range(GRID, GRID + 6)
 PREFILL_COLUMNS = PICK + 1
-# Decode has a row a sequence: slot (negative if dead), position, token (negative for the last pick).
+# Decode has a row a sequence: slot (negative if dead), position, token (negative: the last pick).
 DECODE_COLUMNS = 3
 
 
@@ -90,8 +90,9 @@ def take(rows: jax.Array, index: jax.Array) -> jax.Array:
     return rows.at[index].get(mode="clip")
 
 
-def place(pool: jax.Array, staged: jax.Array, pages: jax.Array) -> jax.Array:
-    return pool.at[pages].set(staged, mode="drop", unique_indices=True)
+def place(pool: jax.Array, staged: jax.Array, pages: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Also gives a scalar, which is ready once `staged` has been read."""
+    return pool.at[pages].set(staged, mode="drop", unique_indices=True), pages[0] + 1
 
 
 def ints(*shape: int) -> Any:
@@ -108,8 +109,14 @@ def mask_shape(plan: Plan, rows: int) -> jax.ShapeDtypeStruct:
 
 
 def compiler_options(plan: Plan) -> dict[str, Any]:
-    # An algorithm chosen by timing could differ at the next start, and cost the saved cache.
-    return {"xla_gpu_autotune_level": 0} if plan.hardware.cuda else {}
+    if not plan.hardware.cuda:
+        return {}
+    return {
+        # An algorithm chosen by timing could differ at the next start, and cost the saved cache.
+        "xla_gpu_autotune_level": 0,
+        # It counts each view of the pool as a copy, and then tries to save memory that is not used.
+        "xla_disable_hlo_passes": "rematerialization",
+    }
 
 
 def compile_programs(plan: Plan, threads: Executor) -> dict[Any, Future[Any]]:

@@ -24,7 +24,7 @@ def allocate_state(plan: Plan) -> State:
     """Nothing reads state that it has not written, so the contents do not matter."""
     shapes = plan.state
     if plan.hardware.cpu:
-        # A callback that writes nothing leaves the memory untouched, so it costs RAM only once used.
+        # A callback that writes nothing leaves memory untouched, so it costs RAM only once used.
         return jax.jit(buffer_callback(lambda *_: None, shapes))()
     return jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
 
@@ -143,7 +143,8 @@ class Runner:
         return self._uploads.submit(self._transfers.to_device, data)
 
     def place(self, staged: object, pages: Sequence[int]) -> None:
-        pool = self.programs["place"](self.state.pool, staged, self._padded(pages))
+        pool, placed = self.programs["place"](self.state.pool, staged, self._padded(pages))
+        self._transfers.recycle(staged, placed)
         self.state = self.state.replace(pool=pool)
 
     def _lay_out(self, span: Span, chunks: np.ndarray, saves: list[Any]) -> None:

@@ -1,7 +1,6 @@
 """Picks tokens on the device.
 
-Every sum over the vocabulary is a sum of integers, so its order cannot matter, and nothing sorts
-the vocabulary. Noise is a function of (seed, choice, position, token id). Ties go to the lowest id.
+Noise is a function of (seed, choice, position, token id). Ties go to the lowest id.
 """
 
 import enum
@@ -15,13 +14,13 @@ from flax import struct
 from jax import lax
 from jax.extend.random import threefry2x32_p
 
+from kapitsa_jax.engine.reductions import exact_sum, leading, likeliest_ids
 from kapitsa_jax.engine.requests import MAX_TOP_LOGPROBS, Sampling, Token, Tokens
 from pallas_kernels.tiles import pinned
 from pallas_kernels.work import Work
 
 # Below this temperature the scaled logits would overflow, and the pick is greedy anyway.
 _COLDEST = 1e-6
-_BLOCK = 128
 
 
 class Field(enum.IntEnum):
@@ -35,6 +34,7 @@ class Field(enum.IntEnum):
     SEED_HIGH = enum.auto()
     CHOICE = enum.auto()
     TOP_K = enum.auto()
+    TOP_LOGPROBS = enum.auto()
     TEMPERATURE = enum.auto()
     TOP_P = enum.auto()
     MIN_P = enum.auto()
@@ -71,6 +71,7 @@ def encode(sampling: Sampling) -> npt.NDArray[np.int32]:
     """A row of settings. The caller fills in SLOT and POSITION."""
     s, word = sampling, 1 << 32
     integers = [-1, 0, -1, is_adjusted(s), s.seed, s.seed >> 32, s.choice, min(s.top_k, 1 << 30)]
+    integers += [s.top_logprobs]
     floats = [s.temperature, s.top_p, s.min_p]
     floats += [s.presence_penalty, s.frequency_penalty, s.repetition_penalty]
     words = np.array([value % word for value in integers], np.uint32)
@@ -109,8 +110,7 @@ def sample(
     if mask is None:
         ids, logprobs = pinned(_lean, work, logits)
     else:
-        full = functools.partial(_full, state, radix_bits=4 if work.tile > 1 else 1)
-        ids, logprobs = pinned(full, work, logits, settings, mask)
+        ids, logprobs = pinned(functools.partial(_full, state), work, logits, settings, mask)
         state = state.replace(counts=state.counts.at[slot, ids[:, 0]].add(2, mode="drop"))
     state = state.replace(last=state.last.at[slot].set(ids[:, 0], mode="drop"))
     return state, jnp.stack([ids, lax.bitcast_convert_type(logprobs, jnp.int32)], axis=1)
@@ -122,96 +122,71 @@ def _lean(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _full(
-    state: SamplerState, logits: jax.Array, settings: jax.Array, mask: jax.Array, radix_bits: int
+    state: SamplerState, logits: jax.Array, settings: jax.Array, mask: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    def field(name: Field) -> jax.Array:
-        column = settings[:, name, None]
-        return (
-            lax.bitcast_convert_type(column, jnp.float32) if name >= Field.TEMPERATURE else column
-        )
-
-    slot, token = settings[:, Field.SLOT], jnp.arange(logits.shape[1], dtype=jnp.uint32)
-    counts, repetition = state.counts[slot], field(Field.REPETITION)
-    repeated = jnp.where(logits > 0, logits / repetition, logits * repetition)
-    penalty = (counts >> 1) * field(Field.FREQUENCY) + (counts > 1) * field(Field.PRESENCE)
-    adjusted = jnp.where(counts > 0, repeated, logits) - penalty + state.bias[slot]
-    adjusted = jnp.nan_to_num(jnp.where(field(Field.ADJUSTED) > 0, adjusted, logits))
-    allowed = (jnp.repeat(mask, 32, axis=1)[:, : len(token)] >> (token & 31)) & 1 > 0
-    adjusted = lax.optimization_barrier(jnp.where(allowed, adjusted, -jnp.inf))
-
-    temperature = field(Field.TEMPERATURE)
-    greedy = temperature < _COLDEST
-    scaled = (adjusted - adjusted.max(axis=1, keepdims=True)) / jnp.where(greedy, 1, temperature)
+    """Work that no row asks for is skipped, which changes no row's result."""
+    field = functools.partial(_field, settings)
+    token = jnp.arange(logits.shape[1], dtype=jnp.uint32)
+    adjusted = lax.cond(
+        jnp.any(field(Field.ADJUSTED) > 0) | jnp.any(~mask > 0),
+        lambda: _adjust(logits, state, settings, mask),
+        lambda: logits,
+    )
+    greedy = field(Field.TEMPERATURE) < _COLDEST
+    temperature = jnp.where(greedy, 1, field(Field.TEMPERATURE))
+    scaled = (adjusted - adjusted.max(axis=1, keepdims=True)) / temperature
     scaled = lax.optimization_barrier(scaled)
-    # 0 for the likeliest token, and larger the less likely one is.
-    rank = lax.bitcast_convert_type(jnp.abs(scaled), jnp.uint32)
-    top_k = field(Field.TOP_K).astype(jnp.uint32)
-    kept = _head(rank, None, top_k, radix_bits)
-
-    odds = lax.optimization_barrier(jnp.where(kept, jnp.exp(scaled), 0))
-    share = lax.optimization_barrier(odds * (2.0**31 / _exact_sum(odds)))
-    share, top_p = jnp.round(share).astype(jnp.uint32), field(Field.TOP_P)
-    wanted = top_p * share.sum(axis=1, keepdims=True).astype(jnp.float32)
-    wanted = jnp.where((top_p < 1) & ~greedy, jnp.maximum(wanted.astype(jnp.uint32), 1), 0)
-    kept &= _head(rank, share, wanted, radix_bits)
-    kept &= odds >= field(Field.MIN_P)
-
+    kept = _filter(scaled, settings)
     seed = [field(f) for f in (Field.SEED_HIGH, Field.SEED_LOW, Field.CHOICE, Field.POSITION)]
     noise = lax.optimization_barrier(jnp.where(greedy, 0, _gumbel(seed, token)))
     pick = jnp.argmax(jnp.where(kept, scaled + noise, -jnp.inf), axis=1, keepdims=True)
     pick = jnp.where(field(Field.FORCED) >= 0, field(Field.FORCED), pick)
-    ids = jnp.concatenate([pick, _likeliest(logits)], axis=1)
+    likeliest = lax.cond(
+        jnp.any(field(Field.TOP_LOGPROBS) > 0),
+        lambda: likeliest_ids(logits, MAX_TOP_LOGPROBS),
+        lambda: jnp.zeros((len(pick), MAX_TOP_LOGPROBS), jnp.int32),
+    )
+    ids = jnp.concatenate([pick, likeliest], axis=1)
     return ids, _logprobs(logits, ids)
 
 
-def _exact_sum(x: jax.Array) -> jax.Array:
-    """Sums rows of values from 0 to 1 in fixed point, in limbs that cannot overflow."""
-    bits = 32 - x.shape[1].bit_length()
-    total = jnp.zeros((len(x), 1), jnp.float32)
-    for limb in (1, 2, 3):
-        x *= 2.0**bits
-        digits = jnp.floor(x)
-        x -= digits
-        counted = digits.astype(jnp.uint32).sum(axis=1, keepdims=True)
-        total += counted.astype(jnp.float32) * 2.0 ** (-bits * limb)
-    return lax.optimization_barrier(total)
+def _field(settings: jax.Array, name: Field) -> jax.Array:
+    column = settings[:, name, None]
+    return lax.bitcast_convert_type(column, jnp.float32) if name >= Field.TEMPERATURE else column
+
+
+def _adjust(
+    logits: jax.Array, state: SamplerState, settings: jax.Array, mask: jax.Array
+) -> jax.Array:
+    field, slot = functools.partial(_field, settings), settings[:, Field.SLOT]
+    counts, repetition = state.counts[slot], field(Field.REPETITION)
+    repeated = jnp.where(logits > 0, logits / repetition, logits * repetition)
+    penalty = (counts >> 1) * field(Field.FREQUENCY) + (counts > 1) * field(Field.PRESENCE)
+    penalty = lax.optimization_barrier(penalty)
+    adjusted = jnp.nan_to_num(jnp.where(counts > 0, repeated, logits) - penalty + state.bias[slot])
+    token = jnp.arange(logits.shape[1], dtype=jnp.uint32)
+    allowed = (jnp.repeat(mask, 32, axis=1)[:, : len(token)] >> (token & 31)) & 1 > 0
+    return jnp.where(allowed, jnp.where(field(Field.ADJUSTED) > 0, adjusted, logits), -jnp.inf)
+
+
+def _filter(scaled: jax.Array, settings: jax.Array) -> jax.Array:
+    """Which tokens pass top-k, then top-p of what is left, then min-p. Rows peak at 0."""
+    field = functools.partial(_field, settings)
+    # 0 for the likeliest token, and larger the less likely one is.
+    rank = lax.bitcast_convert_type(jnp.abs(scaled), jnp.uint32)
+    kept = leading(rank, None, field(Field.TOP_K).astype(jnp.uint32))
+    odds = lax.optimization_barrier(jnp.where(kept, jnp.exp(scaled), 0))
+    share = jnp.round(odds * (2.0**31 / exact_sum(odds))).astype(jnp.uint32)
+    top_p = field(Field.TOP_P)
+    wanted = top_p * share.sum(axis=1, keepdims=True).astype(jnp.float32)
+    wanted = jnp.where(top_p < 1, jnp.maximum(wanted.astype(jnp.uint32), 1), 0)
+    return kept & leading(rank, share, wanted) & (odds >= field(Field.MIN_P))
 
 
 def _logprobs(logits: jax.Array, ids: jax.Array) -> jax.Array:
     top = logits.max(axis=1, keepdims=True)
-    mass = _exact_sum(lax.optimization_barrier(jnp.exp(logits - top)))
+    mass = exact_sum(lax.optimization_barrier(jnp.exp(logits - top)))
     return jnp.take_along_axis(logits, ids, axis=1) - top - lax.optimization_barrier(jnp.log(mass))
-
-
-def _head(
-    rank: jax.Array, weight: jax.Array | None, wanted: jax.Array, radix_bits: int
-) -> jax.Array:
-    """The fewest tokens, taken in order of rank and then id, whose weights reach `wanted`.
-
-    Without weights, each counts 1. A row that wants 0 keeps every token.
-    """
-
-    def where(chosen: jax.Array) -> jax.Array:
-        return chosen.astype(jnp.uint32) if weight is None else jnp.where(chosen, weight, 0)
-
-    def refine(turn: jax.Array, edge: jax.Array) -> jax.Array:
-        unit = jnp.uint32(1) << (32 - radix_bits * (turn + 1)).astype(jnp.uint32)
-        # One reduction with many results reads the vocabulary once.
-        terms = [where(rank < edge + digit * unit) for digit in range(1, 1 << radix_bits)]
-        zeros = [np.uint32(0)] * len(terms)
-        sums = lax.reduce(terms, zeros, lambda a, b: jax.tree.map(lax.add, a, b), [1])
-        short = jnp.stack(sums, axis=1) < wanted
-        return edge + short.sum(axis=1, keepdims=True, dtype=jnp.uint32) * unit
-
-    def search() -> jax.Array:
-        # The last rank before which the weight still falls short, found digit by digit.
-        start = jnp.zeros((len(rank), 1), jnp.uint32)
-        edge = lax.fori_loop(0, 32 // radix_bits, refine, start, unroll=radix_bits > 1)
-        tied = where(rank == edge)
-        before = where(rank < edge).sum(axis=1, keepdims=True) + jnp.cumsum(tied, axis=1) - tied
-        return (wanted == 0) | (rank < edge) | ((rank == edge) & (before < wanted))
-
-    return lax.cond(jnp.any(wanted > 0), search, lambda: jnp.ones(rank.shape, bool))
 
 
 def _gumbel(seed: list[jax.Array], token: jax.Array) -> jax.Array:
@@ -220,17 +195,3 @@ def _gumbel(seed: list[jax.Array], token: jax.Array) -> jax.Array:
     # Small draws make the large noise, and float32 resolves those best.
     uniform = jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
     return -jnp.log(-jnp.log1p(-uniform))
-
-
-def _likeliest(logits: jax.Array) -> jax.Array:
-    """The n likeliest ids lie in the n blocks with the largest maxima."""
-    rows, size = logits.shape
-    padded = jnp.pad(logits, ((0, 0), (0, -size % _BLOCK)), constant_values=-jnp.inf)
-    blocks = padded.reshape(rows, -1, _BLOCK)
-    best = jnp.sort(_largest(blocks.max(axis=2)), axis=1)
-    index = _largest(jnp.take_along_axis(blocks, best[..., None], axis=1).reshape(rows, -1))
-    return jnp.take_along_axis(best, index // _BLOCK, axis=1) * _BLOCK + index % _BLOCK
-
-
-def _largest(values: jax.Array) -> jax.Array:
-    return jnp.argsort(values, axis=1, stable=True, descending=True)[:, :MAX_TOP_LOGPROBS]

@@ -3,9 +3,11 @@
 import collections
 import ctypes
 import mmap
+import queue
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -38,6 +40,9 @@ class Transfers:
             to.reshape(-1).view(np.uint8)[:] = page
         return jax.device_put(data).block_until_ready()
 
+    def recycle(self, staged: Any, placed: jax.Array) -> None:
+        """Takes back what `to_device` gave. It is still being read until `placed` is ready."""
+
     def _page(self) -> HostPage:
         size = self._page_bytes
         spare = np.empty(size + mmap.PAGESIZE, np.uint8)
@@ -55,6 +60,8 @@ class PinnedTransfers(Transfers):
         self._driver, self._blank = driver, blank
         self._free: collections.deque[int] = collections.deque()
         self._growing = threading.Lock()
+        # Allocating anew would move the next step's buffers, and its CUDA graph with them.
+        self._spare: queue.SimpleQueue[tuple[jax.Array, jax.Array]] = queue.SimpleQueue()
 
     def to_host(self, staged: jax.Array, count: int) -> list[HostPage]:
         pages = self.host_pages(count)
@@ -62,9 +69,16 @@ class PinnedTransfers(Transfers):
         return pages
 
     def to_device(self, pages: Sequence[HostPage]) -> jax.Array:
-        staged = self._blank()  # Nothing else has seen it yet, so it may still be written.
+        try:
+            staged, placed = self._spare.get_nowait()
+            placed.block_until_ready()
+        except queue.Empty:
+            staged = self._blank()
         self._driver.copy(((d, h) for h, d in self._pairs(pages, staged)), self._page_bytes)
         return staged
+
+    def recycle(self, staged: Any, placed: jax.Array) -> None:
+        self._spare.put((staged, placed))
 
     def _pairs(self, pages: Sequence[HostPage], staged: jax.Array) -> list[tuple[int, int]]:
         base = staged.block_until_ready().unsafe_buffer_pointer()

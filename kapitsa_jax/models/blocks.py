@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from kapitsa_jax.models.config import Context, Tensor
-from pallas_kernels import ahead, attention, matmul, rotary
+from pallas_kernels import attention, matmul, rotary
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,9 +40,8 @@ class Mlp:
     def apply(
         self, params: Any, x: jax.Array, pool: jax.Array | None, fixed: None, context: Context
     ) -> tuple[jax.Array, jax.Array | None, None]:
-        work, out = context.work, params["out"]
-        inner = matmul.project_gated(x, params["in"], work, ahead.after_matmul(out))
-        return matmul.project_parts(inner, out, work, context.following), pool, fixed
+        inner = matmul.project_gated(x, params["in"], context.work)
+        return matmul.project_parts(inner, params["out"], context.work), pool, fixed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,12 +103,10 @@ class Attention:
         self, params: Any, x: jax.Array, pool: jax.Array | None, fixed: None, context: Context
     ) -> tuple[jax.Array, jax.Array, None]:
         assert pool is not None
-        work, out = context.work, params["out"]
-        projected = matmul.project(x, params["in"], work, ahead=ahead.after_matmul(out))
+        work = context.work
+        projected = matmul.project(x, params["in"], work)
         rotated = rotary.rotate(
             projected, context.cos, context.sin, params["scales"], work, self.norm_eps
         )
-        mixed, pool = attention.attend(
-            rotated, projected, pool, context.plane, work, self.heads, ahead.during_step(out)
-        )
-        return matmul.project_parts(mixed, out, work, context.following), pool, fixed
+        mixed, pool = attention.attend(rotated, projected, pool, context.plane, work, self.heads)
+        return matmul.project_parts(mixed, params["out"], work), pool, fixed

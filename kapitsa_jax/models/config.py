@@ -7,7 +7,6 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.ahead import Ahead
 from pallas_kernels.work import Chunks, Rows
 
 
@@ -38,7 +37,6 @@ class Context:
     cos: jax.Array
     sin: jax.Array
     plane: jax.Array  # int32[1]: the first of the block's planes in a page.
-    following: Ahead | None  # Of the weight that is read after this block's.
 
 
 class Block(Protocol):
@@ -56,7 +54,7 @@ class Block(Protocol):
         """The published tensors, by their names below the layer's prefix."""
 
     def pack(self, tensors: Mapping[str, jax.Array], dtype: jnp.dtype) -> Any:
-        """Turns the published tensors into the dict that `apply` takes; it reads "in" first."""
+        """Turns the published tensors into the pytree that `apply` takes."""
 
     def fixed_state(self, rows: int, dtype: jnp.dtype) -> Any:
         """State of fixed size: a pytree of shapes, each with a leading axis of `rows`."""

@@ -11,7 +11,7 @@ from kapitsa_jax.errors import StartupError
 from kapitsa_jax.models import fields
 from kapitsa_jax.models.blocks import Attention, Mlp
 from kapitsa_jax.models.config import Block, Config, Context, Layer, Tensor
-from pallas_kernels import ahead, attention, gdn, gdn_conv, gdn_scan, gdn_step, matmul, norm
+from pallas_kernels import attention, gdn, gdn_conv, gdn_scan, gdn_step, matmul, norm
 from pallas_kernels.work import Chunks
 
 
@@ -70,7 +70,7 @@ class GatedDeltaNet:
         self, params: Any, x: jax.Array, pool: jax.Array | None, fixed: gdn.State, context: Context
     ) -> tuple[jax.Array, jax.Array | None, gdn.State]:
         work, heads, weights = context.work, self.heads, params["gdn"]
-        projected = matmul.project(x, params["in"], work, ahead=ahead.after_matmul(params["out"]))
+        projected = matmul.project(x, params["in"], work)
         if isinstance(work, Chunks):
             mixed, conv = gdn_conv.convolve(projected, weights.taps, fixed.conv, work, heads)
             beta, g = gdn_scan.chunk_gates(projected, weights, work, heads)
@@ -78,10 +78,8 @@ class GatedDeltaNet:
             out = norm.gated_norm(out, projected, heads.mixed, weights.scale, work, self.eps)
             fixed = gdn.State(conv, rec)
         else:
-            out, fixed = gdn_step.step(
-                projected, weights, fixed, work, heads, self.eps, ahead.during_step(params["out"])
-            )
-        return matmul.project_parts(out, params["out"], work, context.following), pool, fixed
+            out, fixed = gdn_step.step(projected, weights, fixed, work, heads, self.eps)
+        return matmul.project_parts(out, params["out"], work), pool, fixed
 
 
 def configure(given: Mapping[str, Any]) -> Config:

@@ -9,7 +9,7 @@ import numpy as np
 from flax import struct
 
 from kapitsa_jax.models.config import Block, Config, Context
-from pallas_kernels import GRID, ahead, matmul, norm, rotary
+from pallas_kernels import GRID, matmul, norm, rotary
 from pallas_kernels.work import Chunks, Form, Rows, Work, token_positions
 
 
@@ -45,15 +45,12 @@ def step(config: Config, params: Params, state: State, batch: Batch) -> tuple[St
     stream = params.embedding[batch.tokens]
     parts = jnp.zeros_like(stream)[:, None]
     pool, fixed, plane = state.pool, [], 0
-    # Only where kernels use it: each shape of a weight to fetch makes another trace.
-    fetching = work.form.mosaic and ahead.pays(len(stream))
-    firsts = [weights["in"] for weights in params.blocks]
-    for i, layer in enumerate(config.layers):
-        block, weights, held = layer.block, params.blocks[i], state.fixed[i]
-        following = ahead.after_matmul(firsts[(i + 1) % len(firsts)]) if fetching else None
-        context = Context(work, cos, sin, jnp.array([plane], jnp.int32), following)
-        first = ahead.during_norm(firsts[i]) if fetching else None
-        stream, x = _add_norm(stream, parts, params.norms[i], work, config.eps, first)
+    for layer, scale, weights, held in zip(
+        config.layers, params.norms[:-1], params.blocks, state.fixed, strict=True
+    ):
+        block = layer.block
+        context = Context(work, cos, sin, jnp.array([plane], jnp.int32))
+        stream, x = _add_norm(stream, parts, scale, work, config.eps)
         parts, written, held = _apply(
             block, weights, x, pool if block.planes else None, held, context
         )

@@ -213,7 +213,7 @@ def test_a_step_copies_no_pool(opened):
 def test_with_a_plain_matmul_the_bits_differ(monkeypatch):
     """The suite above can fail: it does once XLA chooses how to multiply."""
 
-    def plain(x, weight, work, dtype=None, ahead=None):
+    def plain(x, weight, work, dtype=None):
         return jnp.matmul(x, weight.T, preferred_element_type=jnp.float32).astype(dtype or x.dtype)
 
     name = next(name for name in setups() if "mosaic" not in name)

@@ -5,18 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels import (
-    GRID,
-    ahead,
-    attention,
-    gdn,
-    gdn_conv,
-    gdn_scan,
-    gdn_step,
-    matmul,
-    norm,
-    rotary,
-)
+from pallas_kernels import GRID, attention, gdn, gdn_conv, gdn_scan, gdn_step, matmul, norm, rotary
 from pallas_kernels.work import Chunks, Rows
 
 BF16 = jnp.bfloat16
@@ -86,7 +75,7 @@ BOTH = {"prefill": (True,), "decode": (False,)}
 def project(form, prefill):
     work, height, live = step(form, prefill)
     x, weight = activations(0, height, live, 640), normal(1, 384, 640, scale=0.04)
-    return matmul.project(x, weight, work, ahead=ahead.after_matmul(weight))[:live]
+    return matmul.project(x, weight, work)[:live]
 
 
 @case(**BOTH)
@@ -103,9 +92,7 @@ def project_and_add_norm(form, prefill):
         work, live = work.replace(live=ints(5)), 5
     x, weight = activations(0, height, live, 512), normal(1, 256, 512, scale=0.04)
     stream, scale = activations(2, height, live, 256), normal(3, 256, dtype=jnp.float32)
-    added, normed = norm.add_norm(
-        stream, matmul.project_parts(x, weight, work), scale, work, 1e-6, ahead.Ahead(weight, 0, 1)
-    )
+    added, normed = norm.add_norm(stream, matmul.project_parts(x, weight, work), scale, work, 1e-6)
     return added[:live], normed[:live]
 
 

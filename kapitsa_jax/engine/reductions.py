@@ -1,0 +1,89 @@
+"""Reductions over rows as long as the vocabulary, for the sampler.
+
+Every sum is a sum of integers, so its order cannot matter. Nothing sorts a whole row.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+_BLOCK = 128
+
+
+def exact_sum(x: jax.Array) -> jax.Array:
+    """Sums rows of values from 0 to 1 in fixed point, in limbs that cannot overflow."""
+    bits = 32 - x.shape[1].bit_length()
+    total = jnp.zeros((len(x), 1), jnp.float32)
+    for limb in (1, 2, 3):
+        x *= 2.0**bits
+        digits = jnp.floor(x)
+        x -= digits
+        counted = digits.astype(jnp.uint32).sum(axis=1, keepdims=True)
+        total += counted.astype(jnp.float32) * 2.0 ** (-bits * limb)
+    return lax.optimization_barrier(total)
+
+
+def leading(rank: jax.Array, weight: jax.Array | None, wanted: jax.Array) -> jax.Array:
+    """Marks the fewest tokens, taken in order of rank and then id, whose weights reach `wanted`.
+
+    All are uint32. Without weights, each token counts 1. A row that wants 0 keeps every token.
+    """
+    rows, size = rank.shape
+
+    def search() -> tuple[jax.Array, jax.Array]:
+        weights = jnp.ones_like(rank) if weight is None else weight
+        edge = _edge(rank, weights, wanted)
+        missing = wanted - jnp.where(rank < edge, weights, 0).sum(axis=1, keepdims=True)
+        return edge, _reach(jnp.where(rank == edge, weights, 0), missing)
+
+    def skip() -> tuple[jax.Array, jax.Array]:
+        return jnp.zeros((rows, 1), jnp.uint32), jnp.zeros((rows, 1), jnp.int32)
+
+    edge, last = lax.cond(jnp.any(wanted > 0), search, skip)
+    return (wanted == 0) | (rank < edge) | ((rank == edge) & (jnp.arange(size) <= last))
+
+
+def _edge(rank: jax.Array, weight: jax.Array, wanted: jax.Array) -> jax.Array:
+    """The last rank before which the weight still falls short, found digit by digit."""
+    # One row is a CPU's tile. On a GPU a few rows wait for launches, and many for arithmetic.
+    bits = 1 if len(rank) == 1 else 4 if len(rank) <= 8 else 2
+
+    def refine(turn: jax.Array, edge: jax.Array) -> jax.Array:
+        unit = jnp.uint32(1) << (32 - bits * (turn + 1)).astype(jnp.uint32)
+        # One reduction with many results reads the row once.
+        terms = [jnp.where(rank < edge + digit * unit, weight, 0) for digit in range(1, 1 << bits)]
+        zeros = [np.uint32(0)] * len(terms)
+        sums = lax.reduce(terms, zeros, lambda a, b: jax.tree.map(lax.add, a, b), [1])
+        short = jnp.stack(sums, axis=1) < wanted
+        return edge + short.sum(axis=1, keepdims=True, dtype=jnp.uint32) * unit
+
+    return lax.fori_loop(0, 32 // bits, refine, jnp.zeros_like(wanted), unroll=bits > 1)
+
+
+def _reach(weight: jax.Array, wanted: jax.Array) -> jax.Array:
+    """The first id at which the running sum of weights reaches `wanted`: its block, then it."""
+    blocks = _blocks(weight, 0)
+    sums = blocks.sum(axis=2)
+    short = jnp.cumsum(sums, axis=1) < wanted
+    block = short.sum(axis=1, keepdims=True)
+    missing = wanted - jnp.where(short, sums, 0).sum(axis=1, keepdims=True)
+    inside = jnp.take_along_axis(blocks, block[..., None], axis=1, mode="clip")[:, 0]
+    return block * _BLOCK + (jnp.cumsum(inside, axis=1) < missing).sum(axis=1, keepdims=True)
+
+
+def likeliest_ids(logits: jax.Array, count: int) -> jax.Array:
+    """The n likeliest ids, best first. They lie in the n blocks with the largest maxima."""
+
+    def largest(values: jax.Array) -> jax.Array:
+        return jnp.argsort(values, axis=1, stable=True, descending=True)[:, :count]
+
+    blocks = _blocks(logits, -jnp.inf)
+    best = jnp.sort(largest(blocks.max(axis=2)), axis=1)
+    index = largest(jnp.take_along_axis(blocks, best[..., None], axis=1).reshape(len(logits), -1))
+    return jnp.take_along_axis(best, index // _BLOCK, axis=1) * _BLOCK + index % _BLOCK
+
+
+def _blocks(x: jax.Array, padding: float) -> jax.Array:
+    padded = jnp.pad(x, ((0, 0), (0, -x.shape[1] % _BLOCK)), constant_values=padding)
+    return padded.reshape(len(x), -1, _BLOCK)

@@ -1,0 +1,205 @@
+"""What start-up makes of published shapes, and of folders and sizes that cannot work."""
+
+import functools
+import json
+import math
+import re
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from kapitsa_jax.engine import cuda, programs
+from kapitsa_jax.engine.hardware import Hardware, configure_jax
+from kapitsa_jax.engine.namespace import describe_arithmetic
+from kapitsa_jax.engine.options import ModelOptions
+from kapitsa_jax.engine.plan import GIB, make_plan
+from kapitsa_jax.engine.startup import open_device
+from kapitsa_jax.errors import StartupError
+from kapitsa_jax.models import families, weights
+from kapitsa_jax.models.source import Source, find_source
+from pallas_kernels import matmul
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+SHARED = Path(__file__).parents[3] / "shared" / "configs"
+H100 = Hardware("H100", "gpu", "H100", cuda=True, hopper=True, cores=132)
+CPU = Hardware("CPU", "cpu", "CPU")
+
+
+def plan_for(preset, hardware=H100, free=77 * GIB, **options):
+    config = families.configure(find_source(preset))
+    return make_plan(config, ModelOptions(model=preset, **options), hardware, free)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(FIXTURES / "qwen3.5-wrapped", tmp_path / "model")
+
+
+def edit_config(folder, outer=(), **text):
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"] |= text
+    (folder / "config.json").write_text(json.dumps(config | dict(outer)))
+
+
+def edit_tensor(folder, change, ending="layers.0.mlp.down_proj.weight"):
+    index = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+    name = next(name for name in index if name.endswith(ending))
+    tensors = safetensors.numpy.load_file(folder / index[name])
+    tensors[name] = change(tensors[name].copy())
+    safetensors.numpy.save_file(tensors, folder / index[name])
+
+
+def refusal(model, **options):
+    with pytest.raises(StartupError) as caught:
+        open_device(ModelOptions(model=str(model), **options))
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("preset", "kv_kib", "rec_mib"),
+    [
+        ("qwen3.5-0.8b", 12, 18),
+        ("qwen3.5-4b", 32, 48),
+        ("qwen3.5-9b", 32, 48),
+        ("qwen3.5-27b", 64, 144),
+    ],
+)
+def test_presets_have_the_published_sizes_and_fit_an_h100(preset, kv_kib, rec_mib):
+    plan = plan_for(preset)
+    assert plan.form.mosaic
+    assert plan.costs.kv_bytes_per_token == kv_kib << 10
+    recs = [state.rec for state in plan.state.fixed if state]
+    assert sum(4 * math.prod(rec.shape[1:]) for rec in recs) == rec_mib << 20
+    assert plan.capacity.max_context >= 131072
+    assert plan.capacity.slots >= 32
+
+
+def test_the_4b_preset_weighs_what_is_published():
+    tensors = weights.published_tensors(families.configure(find_source("qwen3.5-4b")))
+    assert round(2e-9 * sum(math.prod(tensor.shape) for tensor in tensors.values()), 2) == 8.41
+
+
+@pytest.mark.skipif(not SHARED.exists(), reason="needs the published configs")
+@pytest.mark.parametrize("size", ["0.8b", "4b", "9b", "27b"])
+def test_a_preset_is_its_published_config(size):
+    published = Source("", json.loads((SHARED / f"qwen3.5-{size}.json").read_text()), None)
+    assert families.configure(published) == families.configure(find_source(f"qwen3.5-{size}"))
+
+
+@pytest.mark.parametrize("preset", ["qwen3.5-4b", "qwen3.5-27b"])
+def test_full_size_steps_lower_for_cuda(preset):
+    plan, ints = plan_for(preset), programs.ints
+    table, shared = ints(*plan.table_shape), (plan.params, plan.state)
+    for function, inputs in (
+        (functools.partial(programs.prefill, plan.config, plan.form, 8), [ints(64, 70)]),
+        (functools.partial(programs.decode, plan.config, plan.form), [ints(64), ints(32, 3)]),
+    ):
+        traced = jax.jit(function).trace(*shared, *inputs, table)
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+        assert "mosaic_gpu" in text
+        assert "stablehlo.dot" not in text
+
+
+def test_a_cpu_cache_is_at_most_a_quarter_of_what_is_free():
+    for free in (3 * GIB, 7 * GIB, 23 * GIB):
+        capacity = plan_for("smollm2-135m", CPU, free).capacity
+        assert free / 8 < capacity.pages * capacity.page_bytes <= free / 4
+
+
+def test_the_context_is_what_fits():
+    capacity = plan_for("qwen3.5-4b", device_cache_gib=1.0).capacity
+    assert capacity.max_context == (512 - 2 * capacity.snapshot_pages) * 64
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"free": 8 * GIB}, "Too little memory: qwen3.5-4b needs"),
+        ({"device_cache_gib": 0.01}, "needs at least"),
+        ({"device_cache_gib": 500.0}, "has room for"),
+        ({"max_context": 300000}, "the model's limit, 262144"),
+        ({"max_context": 100000, "device_cache_gib": 1.0}, "what fits the cache"),
+        ({"step_tokens": 100}, "multiple of 64"),
+        ({"max_sequences": 1000}, "at most 128"),
+        ({"kernels": "mosaic", "dtype": "float32"}, "needs --dtype=bfloat16"),
+        ({"kernels": "mosaic", "hardware": CPU}, "needs a Hopper GPU"),
+    ],
+)
+def test_sizes_that_cannot_work_are_refused(options, cause):
+    with pytest.raises(StartupError, match=cause):
+        plan_for("qwen3.5-4b", **options)
+
+
+@pytest.mark.parametrize(
+    ("outer", "text", "cause"),
+    [
+        ({"model_type": "gpt2"}, {}, "model_type 'gpt2'"),
+        ({"quantization_config": {"bits": 4}}, {}, "is quantised"),
+        ({}, {"rope_parameters": {"rope_type": "yarn"}}, "rope type 'yarn'"),
+        ({}, {"rope_scaling": {"type": "dynamic"}}, "rope type 'dynamic'"),
+        ({}, {"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ({}, {"hidden_size": "64"}, "hidden_size"),
+        ({}, {"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({}, {"layer_types": ["mamba"] * 8}, "layer_types"),
+        ({}, {"intermediate_size": 64}, "config.json implies [64, 64]"),
+        ({"tie_word_embeddings": False}, {}, "lack lm_head.weight"),
+    ],
+)
+def test_an_unsupported_config_is_refused_by_name(folder, outer, text, cause):
+    edit_config(folder, outer, **text)
+    assert cause in refusal(folder)
+
+
+def test_missing_truncated_and_quantised_files_are_refused_by_name(folder):
+    edit_tensor(folder, lambda tensor: tensor.astype(np.int8))
+    assert "down_proj.weight is I8" in refusal(folder)
+    shard = sorted(folder.glob("*.safetensors"))[1]
+    shard.write_bytes(shard.read_bytes()[:-1])
+    assert f"{shard.name} is truncated" in refusal(folder)
+    shard.unlink()
+    assert f"{shard.name} is missing" in refusal(folder)
+    (folder / "model.safetensors.index.json").unlink()
+    assert "holds neither" in refusal(folder)
+    (folder / "config.json").write_text("{")
+    assert "config.json is not valid JSON" in refusal(folder)
+
+
+def test_the_namespace_follows_the_content_of_the_weights_alone(folder):
+    def namespace(model, **options):
+        options = {"device_cache_gib": 0.05} | options
+        return open_device(ModelOptions(model=str(model), **options)).namespace
+
+    def nudge_one_unused_weight(tensor):
+        tensor.view(np.uint16)[-1, -1] ^= 1
+        return tensor
+
+    original = namespace(FIXTURES / "qwen3.5-wrapped")
+    assert namespace(folder, device_cache_gib=0.04, max_sequences=1, step_tokens=64) == original
+    edit_tensor(folder, nudge_one_unused_weight, "embed_tokens.weight")
+    assert namespace(folder) != original
+
+
+def test_the_arithmetic_follows_the_kernels_and_not_the_sizes(monkeypatch):
+    described = describe_arithmetic(plan_for("qwen3.5-0.8b"))
+    assert not re.search(r"0x[0-9a-f]{8}|\.py", described)
+    assert describe_arithmetic(plan_for("qwen3.5-0.8b", free=9 * GIB, step_tokens=64)) == described
+    assert describe_arithmetic(plan_for("qwen3.5-0.8b", kernels="xla")) != described
+    monkeypatch.setattr(matmul.hopper, "silu", lambda x: x / (1 + jax.numpy.exp(-x)))
+    jax.clear_caches()
+    try:
+        assert describe_arithmetic(plan_for("qwen3.5-0.8b")) != described
+    finally:
+        jax.clear_caches()
+
+
+@pytest.mark.skipif(jax.config.jax_platforms == "cpu", reason="the CPU was asked for")
+def test_a_gpu_without_its_plugin_gets_a_line_that_says_what_to_do(monkeypatch, capsys):
+    monkeypatch.setattr(cuda, "version", lambda: 13)
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    configure_jax(ModelOptions(model=""))
+    assert "--extra cuda13" in capsys.readouterr().err
