@@ -12,6 +12,17 @@ def _xml_server(tmp_path_factory):
         yield server
 
 
+@pytest.fixture(scope="session")
+def locked(tmp_path_factory):
+    """A shared server with keys, on a preset, whose model writes its calls in JSON."""
+    folder = tmp_path_factory.mktemp("locked")
+    (folder / "keys").write_text("# Staff\nada sk-ada-old\nada sk-ada-new  # Since May\nsk-file\n")
+    flags = ["--api_key=sk-one", "--api_key=sk-two", f"--api_key_file={folder / 'keys'}"]
+    with Server(folder, *flags, env={"KAPITSA_API_KEY": "sk-env, sk-env2"}) as server:
+        server.say("Hi.")
+        yield server
+
+
 @pytest.fixture
 def server(_xml_server):
     """One shared server on the stand-in device, whose model writes its calls in XML."""

@@ -6,7 +6,6 @@ import openai
 import pytest
 
 from tests.chat.samples import WRITE, json_call, xml_call
-from tests.server.harness import Server
 
 HELLO = [{"role": "user", "content": "Hello"}]
 TOOLS = [{"type": "function", "function": {"name": "write", "parameters": WRITE}}]
@@ -18,7 +17,7 @@ def chat(request, server):
     """Asks for a completion, which the SDK puts together if it is streamed."""
 
     def ask(messages=HELLO, on=server, **options):
-        completions = on.openai().chat.completions
+        completions = on.openai("sk-one").chat.completions
         if request.param == "whole":
             return completions.create(model="any", messages=messages, **options)
         usage = {"include_usage": True}
@@ -80,10 +79,9 @@ def test_parallel_calls_are_typed_by_the_schema(server, chat):
     assert calls(chat(tools=TOOLS, parallel_tool_calls=False)) == [("write", FILE)]
 
 
-def test_calls_in_json(tmp_path, chat):
-    with Server(tmp_path) as preset:
-        preset.say(json_call("write", **FILE))
-        assert calls(chat(on=preset, tools=TOOLS)) == [("write", FILE)]
+def test_calls_in_json(locked, chat):
+    locked.say(json_call("write", **FILE))
+    assert calls(chat(on=locked, tools=TOOLS)) == [("write", FILE)]
 
 
 def test_tool_choice_none_makes_no_call(server, chat):

@@ -3,6 +3,8 @@
 import openai
 import pytest
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The SDK, about Completions.
+
 
 def complete(server, prompt="Once upon", **options):
     return server.openai().completions.create(model="any", prompt=prompt, **options)

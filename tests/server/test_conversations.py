@@ -17,7 +17,12 @@ TOOLS = [{"type": "function", "function": {"name": "write", "parameters": WRITE}
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     qwen = SHARED / "templates" / "qwen3_5_think.jinja"
-    flags = [f"--chat_template={qwen if qwen.exists() else XML_TEMPLATE}", "--max_context=32768"]
+    flags = [
+        f"--chat_template={qwen if qwen.exists() else XML_TEMPLATE}",
+        "--max_context=32768",
+        "--max_sequences=4",
+        "--step_tokens=128",
+    ]
     with Server(tmp_path_factory.mktemp("tiny"), *flags, device=None) as server:
         yield server
 
@@ -138,7 +143,7 @@ def test_a_reply_is_prefilled_while_the_server_is_idle(tiny):
 
 def test_a_cancelled_prefill_is_kept(tiny):
     chat = Chat(tiny)
-    chat.add("user", "A long document. " * 400)
+    chat.add("user", "A long document. " * 250)
     tiny.wait_idle()
     before = tiny.stats()["tokens_computed"]
     connection = http.client.HTTPConnection("127.0.0.1", tiny.port)
@@ -203,7 +208,9 @@ def test_a_conversation_outlives_a_restart_but_not_a_change_of_dtype(tiny):
 
 def test_smollm2_holds_a_sensible_conversation(tmp_path):
     smollm()
-    with Server(tmp_path, f"--model={SMOLLM}", "--max_sequences=2", device=None) as server:
+    with Server(
+        tmp_path, f"--model={SMOLLM}", "--max_sequences=1", "--step_tokens=64", device=None
+    ) as server:
         chat = Chat(server, temperature=0, max_tokens=12)
         chat.add("system", "You are a helpful assistant. Answer in one short sentence. " * 6)
         for question, answer in (

@@ -6,8 +6,6 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.server.harness import Server
-
 MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script><b>bold</b>'
 
 
@@ -105,14 +103,13 @@ def test_edit_and_regenerate_replace_what_follows(server, page):
     expect(page.locator(".content")).to_have_text(["Gamma?", "Again."])
 
 
-def test_the_page_asks_for_a_key_and_shows_errors(page, tmp_path):
-    with Server(tmp_path, "--api_key=sk-page") as locked:
-        locked.say("Welcome.")
-        page.goto(locked.url)
-        expect(page.get_by_label("API key")).to_be_visible()
-        send(page, "Hello")
-        expect(page.get_by_role("alert")).to_contain_text("key is missing")
-        page.get_by_label("API key").fill("sk-page")
-        page.get_by_role("button", name="Regenerate").click()
-        expect(replies(page)).to_have_text("Welcome.")
-        expect(page.locator("#status")).to_have_text("tiny-hybrid")
+def test_the_page_asks_for_a_key_and_shows_errors(page, locked):
+    locked.say("Welcome.")
+    page.goto(locked.url)
+    expect(page.get_by_label("API key")).to_be_visible()
+    send(page, "Hello")
+    expect(page.get_by_role("alert")).to_contain_text("key is missing")
+    page.get_by_label("API key").fill("sk-one")
+    page.get_by_role("button", name="Regenerate").click()
+    expect(replies(page)).to_have_text("Welcome.")
+    expect(page.locator("#status")).to_have_text("tiny-hybrid")

@@ -32,16 +32,6 @@ def cached(server, key):
     return completion.usage.prompt_tokens_details.cached_tokens
 
 
-@pytest.fixture(scope="module")
-def locked(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("locked")
-    (folder / "keys").write_text("# Staff\nada sk-ada-old\nada sk-ada-new  # Since May\nsk-file\n")
-    flags = ["--api_key=sk-one", "--api_key=sk-two", f"--api_key_file={folder / 'keys'}"]
-    with Server(folder, *flags, env={"KAPITSA_API_KEY": "sk-env, sk-env2"}) as server:
-        server.say("Hi.")
-        yield server
-
-
 def test_every_route_but_health_and_the_page_needs_a_key(locked):
     with pytest.raises(openai.AuthenticationError):
         locked.openai("sk-wrong").models.list()
