@@ -15,11 +15,13 @@ from kapitsa_jax.models import families
 from kapitsa_jax.models.source import find_source
 
 LLAMA = {"model_type": "llama", "num_hidden_layers": 2}
+# Short sums come out alike in any matmul, and would hide a fault.
+WIDE = {"hidden_size": 640}
 # Name: the preset, changes to its config, and options.
 CPU_SETUPS = {
-    "hybrid-float32": ("tiny-hybrid", {}, {}),
-    "hybrid-bfloat16": ("tiny-hybrid", {}, {"dtype": "bfloat16"}),
-    "llama-float32": ("tiny-hybrid", LLAMA, {}),
+    "hybrid-float32": ("tiny-hybrid", WIDE, {}),
+    "hybrid-bfloat16": ("tiny-hybrid", WIDE, {"dtype": "bfloat16"}),
+    "llama-float32": ("tiny-hybrid", WIDE | LLAMA, {}),
 }
 GPU_SETUPS = {
     "4b-mosaic": ("qwen3.5-4b", {"num_hidden_layers": 8}, {"kernels": "mosaic"}),
@@ -36,7 +38,7 @@ def setups():
 
 
 @functools.cache
-def open_setup(name, **changes):
+def open_setup(name):
     preset, fields, options = setups()[name]
     source = find_source(preset)
     config = families.configure(dataclasses.replace(source, config=source.config | fields))
@@ -44,7 +46,7 @@ def open_setup(name, **changes):
         sizes = {"device_cache_gib": 0.03, "max_sequences": 12, "step_tokens": 512}
     else:
         sizes = {"device_cache_gib": 2.0, "max_sequences": 40}
-    return start_device(config, None, ModelOptions(model=preset, **(sizes | options | changes)))
+    return start_device(config, None, ModelOptions(model=preset, **(sizes | options)))
 
 
 @functools.partial(jax.jit, donate_argnums=0)

@@ -210,19 +210,23 @@ def test_a_step_copies_no_pool(opened):
         assert spare < opened.runner.state.pool.nbytes, key
 
 
-def test_with_a_plain_matmul_the_bits_differ(monkeypatch):
-    """The suite above can fail: it does once XLA chooses how to multiply."""
-
+def test_with_a_plain_matmul_the_suite_fails(monkeypatch):
     def plain(x, weight, work, dtype=None):
-        return jnp.matmul(x, weight.T, preferred_element_type=jnp.float32).astype(dtype or x.dtype)
+        def multiply(rows):
+            out = jnp.matmul(rows, weight.T, preferred_element_type=jnp.float32)
+            return jnp.broadcast_to(out, (len(x), len(weight))).astype(dtype or x.dtype)
 
-    name = next(name for name in setups() if "mosaic" not in name)
+        # A sequence alone is one row, as in any engine that leaves the matmul to XLA.
+        return jax.lax.cond(work.live[0] == 1, lambda: multiply(x[:1]), lambda: multiply(x))
+
     monkeypatch.setattr(matmul, "project", plain)
     jax.clear_caches()
     try:
-        broken = open_setup.__wrapped__(name, max_sequences=64)
+        broken = open_setup.__wrapped__(next(name for name in setups() if "mosaic" not in name))
     finally:
         jax.clear_caches()
-    alone = watch(fresh_engine(broken, step_tokens=64), request())
-    assert watch(fresh_engine(broken), request(), crowd(40)).differences(alone)
+    sampling = SAMPLINGS["seeded"]
+    cold = watch(fresh_engine(broken), request(sampling=sampling))
+    with pytest.raises(AssertionError, match="tokens"):
+        test_in_a_crowd(broken, sampling, cold, share=1.0)
     assert not broken.invariant
