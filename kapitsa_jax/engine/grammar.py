@@ -41,7 +41,7 @@ def _index(vocabulary: Vocabulary) -> "llguidance.LLTokenizer":
     return llguidance.LLTokenizer(vocabulary.tokenizer_json, eos_token=list(vocabulary.stop_tokens))
 
 
-class Constraint:
+class GrammarConstraint:
     """One reply's place in its grammar."""
 
     def __init__(self, grammars: Grammars, lark: str, vocab_size: int) -> None:

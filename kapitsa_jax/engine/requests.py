@@ -1,7 +1,7 @@
 """What goes down to the engine, and what comes back up."""
 
 import dataclasses
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
 import numpy.typing as npt
@@ -28,6 +28,17 @@ class Sampling:
     top_logprobs: int = 0
 
 
+class Constraint(Protocol):
+    """Limits a reply's tokens, one after another."""
+
+    @property
+    def mask(self) -> npt.NDArray[np.uint32] | None:
+        """A bit for each token that may come next, or None while that is being worked out."""
+
+    def advance(self, token: int) -> None:
+        """Takes the token that was picked under `mask`. Returns at once."""
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Request:
     id: int
@@ -44,6 +55,7 @@ class Request:
     score_from: int | None = None
     # Run only while nothing else wants the device.
     background: bool = False
+    constraint: Constraint | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -62,7 +62,7 @@ class Scheduler:
         """Whether `step` has more to do than to poll copies."""
         if self._flights or (self._reconsider and self.waiting):
             return True
-        return any(sequence.seat and not sequence.seat.load for sequence in self.running)
+        return any(s.seat and not s.seat.load and not s.awaits_mask for s in self.running)
 
     @property
     def free_slots(self) -> int:
@@ -208,7 +208,7 @@ class Scheduler:
         prompts, replies = [], []
         for sequence in self.running:
             seat = sequence.seat
-            if seat is None or seat.load:
+            if seat is None or seat.load or sequence.awaits_mask:
                 continue
             if seat.position < sequence.length:
                 prompts.append(sequence)
@@ -273,12 +273,12 @@ class Scheduler:
         sequence.in_flight += 1
         if position >= seat.replay_until:
             sequence.picked += 1
-            return Row(seat.slot, position, seat.pages)
+            return Row(seat.slot, position, seat.pages, mask=sequence.mask)
         sample = seat.position == seat.replay_until
         sequence.picked += sample
         self._stats.tokens_replayed += not sample
         token = sequence.generated[position - sequence.length]
-        return Row(seat.slot, position, seat.pages, token, sample)
+        return Row(seat.slot, position, seat.pages, token, sample, sequence.mask)
 
     # What comes back.
 
@@ -307,6 +307,8 @@ class Scheduler:
             finish = "length"
         if finish:
             self._finish(sequence)
+        elif token and request.constraint:
+            request.constraint.advance(token.id)
         if first:
             return Output(request.id, token, finish, sequence.reuse, tuple(sequence.scores))
         return Output(request.id, token, finish)

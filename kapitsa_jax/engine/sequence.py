@@ -5,6 +5,7 @@ import dataclasses
 from kapitsa_jax.cache.index import Plan
 from kapitsa_jax.cache.keys import BLOCK_TOKENS, Prefix
 from kapitsa_jax.cache.nodes import Block
+from kapitsa_jax.engine.device import Mask
 from kapitsa_jax.engine.requests import Request, Reuse, Token
 from kapitsa_jax.engine.tiers.loader import Load
 
@@ -51,6 +52,17 @@ class Sequence:
     follows: "tuple[Seat, int] | None" = None  # Another's seat that is computing this depth.
     blocked_since: float | None = None  # When it began to wait for victims to be copied down.
     finished: bool = False
+
+    @property
+    def mask(self) -> Mask | None:
+        return self.request.constraint.mask if self.request.constraint else None
+
+    @property
+    def awaits_mask(self) -> bool:
+        """A constrained pick needs the one before it to be read, and its own mask to be ready."""
+        if self.request.constraint is None:
+            return False
+        return self.picked > len(self.generated) or self.mask is None
 
     @property
     def limit(self) -> int:

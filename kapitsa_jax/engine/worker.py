@@ -10,14 +10,16 @@ import threading
 from typing import TYPE_CHECKING
 
 from kapitsa_jax.engine import wire
-from kapitsa_jax.engine.grammar import Grammars
+from kapitsa_jax.engine.grammar import GrammarConstraint, Grammars
 from kapitsa_jax.engine.options import ModelOptions, TierOptions
+from kapitsa_jax.engine.requests import Request
 from kapitsa_jax.errors import RequestError, StartupError
 
 if TYPE_CHECKING:
     from kapitsa_jax.engine.core import Engine
 
 _READ_BYTES = 1 << 20
+_COMPILE_POLL = 0.001
 
 
 def open_model(model: ModelOptions, tiers: TierOptions) -> "Engine":
@@ -65,36 +67,69 @@ class _Channel:
 class _Worker:
     def __init__(self, engine: "Engine", grammars: Grammars, channel: _Channel) -> None:
         self._engine = engine
-        self._channel = channel
         self._grammars = grammars
+        self._channel = channel
+        self._constraints: dict[int, GrammarConstraint] = {}
+        self._compiling: dict[int, Request] = {}  # Kept back, so that they hold no slot meanwhile.
 
     def run(self) -> None:
         engine, channel = self._engine, self._channel
         channel.send(engine.capacity)
         while not channel.closed:
-            for message in channel.receive(engine.timeout()):
+            for message in channel.receive(self._timeout()):
                 self._handle(message)
+            self._watch_constraints()
             if outputs := engine.step():
                 channel.send(outputs)
+                for output in outputs:
+                    if output.finish is not None:
+                        self._constraints.pop(output.request, None)
+        for id in list(self._constraints):
+            self._cancel(id)
         engine.close()
+
+    def _timeout(self) -> float | None:
+        timeout = self._engine.timeout()
+        if not self._compiling:
+            return timeout
+        return _COMPILE_POLL if timeout is None else min(timeout, _COMPILE_POLL)
 
     def _handle(self, message: wire.Down) -> None:
         match message:
-            case wire.Submit():
-                self._submit(message)
-            case wire.Cancel(request):
-                self._engine.cancel(request)
+            case wire.Submit(request, None):
+                self._submit(request)
+            case wire.Submit(request, str(grammar)):
+                size = self._engine.capacity.vocab_size
+                constraint = GrammarConstraint(self._grammars, grammar, size)
+                self._constraints[request.id] = constraint
+                self._compiling[request.id] = dataclasses.replace(request, constraint=constraint)
+            case wire.Cancel(id):
+                self._cancel(id)
             case wire.AskStats():
                 self._channel.send(wire.Stats(dataclasses.asdict(self._engine.stats)))
 
-    def _submit(self, message: wire.Submit) -> None:
-        request = message.request
+    def _watch_constraints(self) -> None:
+        for id, constraint in list(self._constraints.items()):
+            if (error := constraint.error) is not None:
+                self._refuse(id, RequestError(f"The schema's grammar cannot be enforced: {error}"))
+            elif id in self._compiling and constraint.mask is not None:
+                self._submit(self._compiling.pop(id))
+
+    def _submit(self, request: Request) -> None:
         try:
-            if message.grammar is not None:
-                raise RequestError("This engine cannot enforce a grammar.")
             self._engine.submit(request)
         except RequestError as error:
-            self._channel.send(wire.Refused(request.id, str(error), error.code))
+            self._refuse(request.id, error)
+
+    def _refuse(self, id: int, error: RequestError) -> None:
+        self._cancel(id)
+        self._channel.send(wire.Refused(id, str(error), error.code))
+
+    def _cancel(self, id: int) -> None:
+        self._engine.cancel(id)
+        self._compiling.pop(id, None)
+        if constraint := self._constraints.pop(id, None):
+            constraint.abandon()
 
 
 def _open(channel: _Channel) -> _Worker:

@@ -12,7 +12,7 @@ from kapitsa_jax.chat.conversation import Conversation, Tool, ToolChoice
 from kapitsa_jax.chat.model import load_chat_model
 from kapitsa_jax.chat.parser import Syntax
 from kapitsa_jax.chat.replies import Reply
-from kapitsa_jax.engine.grammar import Constraint, Grammars
+from kapitsa_jax.engine.grammar import GrammarConstraint, Grammars
 from kapitsa_jax.engine.requests import Output, Token
 from kapitsa_jax.models.source import find_source
 from tests.chat.samples import ORDER, WRITE, XML_TEMPLATE, json_call, write_text_files, xml_call
@@ -31,7 +31,7 @@ class Setting:
         """Gives the reply whose tokens `pick` takes from the allowed ones, or None if it strays."""
         conversation = Conversation((), **fields)
         lark = grammars.reply_grammar(self.model, conversation, reasoning)
-        constraint = Constraint(self._grammars, lark, 4096)
+        constraint = GrammarConstraint(self._grammars, lark, 4096)
         reply = Reply(0, self.model.tokenizer, Syntax.of(conversation, reasoning), ())
         while reply.finish is None:
             while constraint.mask is None:

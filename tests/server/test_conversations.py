@@ -4,9 +4,10 @@ import http.client
 import json
 import uuid
 
+import jsonschema_rs
 import pytest
 
-from tests.chat.samples import SHARED, SMOLLM, WRITE, XML_TEMPLATE, smollm
+from tests.chat.samples import ORDER, SHARED, SMOLLM, WRITE, XML_TEMPLATE, smollm
 from tests.server.harness import Server, wait_for
 
 GRID = 64
@@ -189,6 +190,21 @@ def test_prompt_scores_agree_with_those_of_generation(tiny):
         made["logprobs"]["token_logprobs"], abs=1e-3
     )
     assert all(len(top) == 2 for top in made["logprobs"]["top_logprobs"])
+
+
+def test_a_constrained_reply_is_valid_and_the_same_in_a_crowd(tiny):
+    format = {"type": "json_schema", "json_schema": {"name": "order", "schema": ORDER}}
+    chat = Chat(tiny, thinking=False, max_tokens=200, response_format=format)
+    chat.add("user", "Order something.")
+    chat.ask(compare=False)
+    alone = chat.reply
+    jsonschema_rs.validate(ORDER, json.loads(alone.message.content))
+    endless = {"max_tokens": 30_000, "n": 2, "extra_body": {"ignore_eos": True}}
+    with tiny.openai().chat.completions.create(
+        model="any", messages=chat.messages, stream=True, **endless
+    ):
+        chat.ask(compare=False)
+    assert chat.reply == alone
 
 
 def test_a_conversation_outlives_a_restart_but_not_a_change_of_dtype(tiny):
