@@ -136,7 +136,9 @@ class Generator:
     async def chat(self, conversation: Conversation, settings: Settings) -> Generation:
         _check_tool_choice(conversation)
         prompt = await self.prompt(conversation, settings.salt)
-        grammar = grammars.reply_grammar(self.model, conversation, prompt.reasoning)
+        grammar = await asyncio.to_thread(
+            grammars.reply_grammar, self.model, conversation, prompt.reasoning
+        )
         if grammar is not None and (settings.ignore_eos or not self.model.stop_tokens):
             raise RequestError("A schema needs a stop token to end on, so ignore_eos must be off.")
         syntax = Syntax.of(conversation, prompt.reasoning)

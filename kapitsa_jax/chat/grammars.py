@@ -13,6 +13,7 @@ from kapitsa_jax.errors import RequestError
 
 MAX_SCHEMA_BYTES = 256 << 10
 
+_MAX_GRAMMAR_BYTES, _RULE_COST = 4 << 20, 100
 _ANY_TEXT = "/(?s:.*)/"
 _END_VALUE = f"\n{END_PARAMETER}\n"
 # Free white space would let a model pad for ever. This spacing is the templates' own.
@@ -37,6 +38,7 @@ class _Writer:
         self._xml = model.template is not None and model.template.call_format == "xml"
         self._conversation = conversation
         self._names: dict[tuple[str, str], str] = {}
+        self._written = 0
 
     def grammar(self, reasoning: Reasoning) -> str:
         thought = f'{self._text_until(END_THINK)} "\\n\\n"'
@@ -114,6 +116,9 @@ class _Writer:
         return self._rule(f"{_ANY_TEXT} & ~/(?s:.*){pattern}(?s:.*)/", prefix="TEXT")
 
     def _rule(self, body: str, options: str = "", prefix: str = "rule") -> str:
+        self._written += len(body) + _RULE_COST
+        if self._written > _MAX_GRAMMAR_BYTES:  # References can multiply a small schema.
+            raise RequestError("The schemas expand to a grammar that is too large to enforce.")
         return self._names.setdefault((body, options), f"{prefix}_{len(self._names)}")
 
 

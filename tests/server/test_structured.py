@@ -122,3 +122,13 @@ def test_a_bad_schema_is_a_400_for_a_stream_too(server):
     with pytest.raises(openai.BadRequestError, match="nonsense"):
         Chat(server, stream=True).content({"type": "nonsense"})
     server.wait_idle()
+
+
+def test_references_cannot_blow_a_tool_up(server):
+    schema = {
+        "properties": {f"p{i}": {"$ref": "#/$defs/n"} for i in range(5000)},
+        "$defs": {"n": {}},
+    }
+    tools = [{"name": "f", "input_schema": schema, "strict": True}]
+    with pytest.raises(anthropic.BadRequestError, match="too large"):
+        server.anthropic().messages.create(model="any", max_tokens=1, messages=HELLO, tools=tools)
