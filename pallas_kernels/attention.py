@@ -112,9 +112,11 @@ def _attend_xla(
         def walk(j: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             top, mass, total = carry
             numbers = jnp.minimum(j * span + jnp.arange(0, span, GRID), position[-1]) // GRID
-            planes = plane + jnp.arange(2 * heads.kv)
-            held = pool[work.pages[work.slot[i], numbers][None], planes[:, None]]
-            k, v = lax.bitcast_convert_type(held, dtype).reshape(2, heads.kv, span, heads.size)
+            pages, keys = work.pages[work.slot[i], numbers], plane + jnp.arange(heads.kv)[:, None]
+            k, v = (
+                lax.bitcast_convert_type(pool[pages, planes], dtype).reshape(heads.kv, span, -1)
+                for planes in (keys, keys + heads.kv)
+            )
             key = j * span + jnp.arange(span)
             v = jnp.where(key[:, None] <= position[-1], v, 0)
             score = dot("hqd,hkd->hqk", q, k) * heads.size**-0.5

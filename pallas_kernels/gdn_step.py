@@ -28,16 +28,19 @@ def step(
     def row(state: State, i: jax.Array, projected: jax.Array) -> tuple[State, jax.Array]:
         slot, position = work.slot[i], work.position[i]
         x, z = jnp.split(projected[0, : heads.b].reshape(-1, heads.size), [heads.mixed])
-        conv = state.conv.at[slot, position % TAPS].set(x)
-        window = [conv[slot, (position + age) % TAPS] for age in range(1, TAPS + 1)]
+        # Read out first, or XLA would copy every slot's state to update this one.
+        ring, rec, x = lax.optimization_barrier((state.conv[slot], state.rec[slot], x))
+        window = [ring[(position + age) % TAPS] for age in range(1, TAPS)] + [x]
         q, k, v = gdn.split(gdn.mix(window, weights.taps, heads), heads)
         beta, log_decay = gdn.gates(projected[0, heads.b :][: 2 * heads.value], weights)
-        rec = state.rec[slot] * jnp.exp(log_decay)[:, None, None]
+        rec *= jnp.exp(log_decay)[:, None, None]
         delta = (v - jnp.sum(rec * k[:, None], axis=-1)) * beta[:, None]
-        rec = state.rec.at[slot].set(rec + delta[..., None] * k[:, None])
-        out = rms(jnp.sum(rec[slot] * q[:, None], axis=-1), weights.scale, eps)
+        rec = lax.optimization_barrier(rec + delta[..., None] * k[:, None])
+        out = rms(jnp.sum(rec * q[:, None], axis=-1), weights.scale, eps)
         out *= jax.nn.silu(z.astype(jnp.float32))
-        return State(conv, rec), out.reshape(1, -1).astype(projected.dtype)
+        ring = jnp.where((jnp.arange(TAPS) == position % TAPS)[:, None, None], x, ring)
+        state = State(state.conv.at[slot].set(ring), state.rec.at[slot].set(rec))
+        return state, out.reshape(1, -1).astype(projected.dtype)
 
     state, out = scan_tiles(row, state, work.live, 1, projected)
     return out, state

@@ -60,8 +60,10 @@ def operand(shape: Sequence[int], dtype: Any = jnp.bfloat16) -> Any:
     """Shared memory laid out for the tensor cores."""
     size = jnp.dtype(dtype).itemsize
     swizzle = plgpu.find_swizzle(shape[-1] * size * 8)
-    tiling = plgpu.TilingTransform((8, swizzle // size))
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(swizzle)))
+    # mypy takes these two classes for abstract ones.
+    tile: Any = plgpu.TilingTransform
+    permute: Any = plgpu.SwizzleTransform
+    return plgpu.SMEM(shape, dtype, transforms=(tile((8, swizzle // size)), permute(swizzle)))
 
 
 def plain(shape: Sequence[int], dtype: Any = jnp.float32) -> Any:

@@ -1,6 +1,6 @@
 """Every program that the runner will ever launch, compiled ahead of time."""
 
-import functools
+import inspect
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
@@ -47,7 +47,7 @@ def prefill(
         sink=inputs[:, SINK],
     )
     state, hidden = step(config, params, state, Batch(inputs[:, :GRID].reshape(-1), work))
-    return state, hidden[jnp.resize(inputs[:, PICK], picks)], hidden
+    return state, hidden[jnp.resize(inputs[:, PICK], (picks,))], hidden
 
 
 def decode(
@@ -126,48 +126,42 @@ def compile_programs(plan: Plan, threads: Executor) -> dict[Any, Future[Any]]:
     picks = jax.eval_shape(lambda: sampler.initial_state(plan.slots, config.vocab_size))
     programs: dict[Any, Future[Any]] = {}
 
-    def add(key: Any, function: Callable[..., Any], *shapes: Any, donate: Any = ()) -> None:
-        if isinstance(function, functools.partial):
-            functools.update_wrapper(function, function.func, assigned=("__name__",))
-            del function.__wrapped__  # type: ignore[attr-defined]
+    def add(key: Any, function: Callable[..., Any], *arguments: Any, donate: str = "") -> None:
+        static = {"config", "form", "picks"} & set(inspect.signature(function).parameters)
+        jitted = jax.jit(function, static_argnames=static, donate_argnames=donate.split())
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Some donated buffers")
-            lowered = jax.jit(function, donate_argnums=donate).lower(*shapes)
+            lowered = jitted.lower(*arguments)
         programs[key] = threads.submit(lowered.compile, compiler_options(plan))
 
     def hidden(rows: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((rows, config.width), plan.dtype)
 
     for rows in plan.prefill_rows:
-        run = functools.partial(prefill, config, form, plan.decode_rows[0])
-        add(
-            ("prefill", rows),
-            run,
-            params,
-            state,
-            ints(rows // GRID, PREFILL_COLUMNS),
-            table,
-            donate=1,
-        )
+        shapes = (params, state, ints(rows // GRID, PREFILL_COLUMNS), table)
+        add(("prefill", rows), prefill, config, form, plan.decode_rows[0], *shapes, donate="state")
         add(("take", rows), take, hidden(rows), ints(plan.decode_rows[-1]))
     for rows in plan.decode_rows:
-        run, inputs = functools.partial(decode, config, form), ints(rows, DECODE_COLUMNS)
-        add(("decode", rows), run, params, state, picks.last, inputs, table, donate=1)
-        for lean in (True, False):
-            run, mask = (
-                functools.partial(sample, config, form),
-                None if lean else mask_shape(plan, rows),
-            )
-            shapes = (head_of(params), picks, hidden(rows), ints(rows, len(Field)), mask)
-            add(("sample", rows, lean), run, *shapes, donate=1)
+        inputs = (picks.last, ints(rows, DECODE_COLUMNS), table)
+        add(("decode", rows), decode, config, form, params, state, *inputs, donate="state")
+        given = (head_of(params), picks, hidden(rows), ints(rows, len(Field)))
+        for lean, mask in ((True, None), (False, mask_shape(plan, rows))):
+            add(("sample", rows, lean), sample, config, form, *given, mask, donate="state")
     bias = jax.ShapeDtypeStruct((config.vocab_size,), jnp.float32)
-    add("adjust", adjust, picks, ints(), ints(config.vocab_size), bias, donate=0)
+    add("adjust", adjust, picks, ints(), ints(config.vocab_size), bias, donate="state")
     if capacity.snapshot_pages:
-        add("save", snapshots.save, state, ints(), ints(capacity.snapshot_pages), donate=0)
-        add("restore", snapshots.restore, state, ints(), ints(capacity.snapshot_pages), donate=0)
+        add("save", snapshots.save, state, ints(), ints(capacity.snapshot_pages), donate="state")
+        add(
+            "restore",
+            snapshots.restore,
+            state,
+            ints(),
+            ints(capacity.snapshot_pages),
+            donate="state",
+        )
     staging, moved = staging_shape(plan), ints(capacity.transfer_pages)
     add("gather", take, state.pool, moved)
-    add("place", place, state.pool, staging, moved, donate=0)
+    add("place", place, state.pool, staging, moved, donate="pool")
     if plan.hardware.cuda:
         add("blank", lambda: lax.empty(staging.shape, staging.dtype))
     return programs

@@ -41,7 +41,7 @@ class _Pick:
 
 @dataclasses.dataclass(frozen=True)
 class _Step:
-    awaited: jax.Array
+    awaited: Any  # An array.
     read: Callable[[], list[Result]]
 
     def ready(self) -> bool:
