@@ -5,6 +5,7 @@ import importlib.util
 import os
 import platform
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,12 @@ import numpy as np
 import psutil
 
 from kapitsa_jax.engine import cuda
-from kapitsa_jax.engine.options import ModelOptions
 from kapitsa_jax.errors import StartupError
 
 # Left to the driver, outside JAX's allocator: kernels, CUDA graphs and libraries' workspaces.
 _DRIVER_RESERVE = 2 << 30
 _PROGRAM_CACHE_BYTES = 2 << 30
+_MEMORY_SETTINGS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,19 +42,25 @@ class Hardware:
         return stats["bytes_limit"] - stats["bytes_in_use"]
 
 
-def configure_jax(options: ModelOptions) -> None:
-    """Call it before JAX first touches a device. The user's own settings win."""
-    if jax.config.jax_compilation_cache_dir is None:
-        # Programs are executed, so they stay out of the cache folder, which may be shared.
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-        try:
-            (folder / "kapitsa-programs").mkdir(mode=0o700, parents=True, exist_ok=True)
-        except OSError as error:
-            print(f"Compiled programs will not be kept: {error}", file=sys.stderr)
-        else:
-            jax.config.update("jax_compilation_cache_dir", str(folder / "kapitsa-programs"))
-            jax.config.update("jax_compilation_cache_max_size", _PROGRAM_CACHE_BYTES)
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+def keep_programs() -> None:
+    """Turns on JAX's cache of compiled programs, unless the user has set it up."""
+    if jax.config.jax_compilation_cache_dir is not None:
+        return
+    # Programs are executed, so they stay out of the cache folder, which may be shared.
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    folder = home / "kapitsa-programs"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        print(f"Compiled programs will not be kept: {error}", file=sys.stderr)
+        return
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_compilation_cache_max_size", _PROGRAM_CACHE_BYTES)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+
+
+def claim_gpu(wanted: Callable[[int], int]) -> None:
+    """Has JAX take `wanted(free bytes)` of an NVIDIA GPU. Call it before JAX touches a device."""
     if jax.config.jax_platforms == "cpu" or (version := cuda.version()) is None:
         return
     if not any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13)):
@@ -63,14 +70,13 @@ def configure_jax(options: ModelOptions) -> None:
             f"used: run `uv run --extra {extra} kapitsa ...` or `pip install 'jax[{extra}]'`.",
             file=sys.stderr,
         )
-    elif not any(name.endswith("_CLIENT_MEM_FRACTION") for name in os.environ):
+    elif not any(name in os.environ for name in _MEMORY_SETTINGS):
         try:
             free, total = cuda.driver().memory()
         except (MemoryError, RuntimeError) as error:
             raise StartupError(f"The GPU is full or cannot be used: {error}.") from error
-        os.environ["XLA_CLIENT_MEM_FRACTION"] = f"{max(free - _DRIVER_RESERVE, 1 << 28) / total}"
-        if options.device_cache_gib is not None:  # The user means to share the GPU.
-            os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        free = max(free - _DRIVER_RESERVE, 0)
+        os.environ[_MEMORY_SETTINGS[0]] = f"{min(wanted(free), free) / total:.6f}"
 
 
 def find_hardware() -> Hardware:

@@ -47,6 +47,7 @@ class Plan:
     # A step is padded to the next of these numbers of rows.
     prefill_rows: tuple[int, ...]
     decode_rows: tuple[int, ...]
+    device_bytes: int  # Weights, state and working room together.
 
     @property
     def slots(self) -> int:
@@ -87,7 +88,7 @@ def make_plan(config: Config, options: ModelOptions, hardware: Hardware, free_by
     slots = options.max_sequences or _default_slots(hardware, spare, slot_bytes)
     if slots > _MOST_SEQUENCES:
         raise StartupError(f"--max_sequences must be at most {_MOST_SEQUENCES}.")
-    transfer_pages = min(64, max(1, ((8 if hardware.cpu else 32) << 20) // page_bytes))
+    transfer_pages = min(64, max(1, ((8 if hardware.cpu else 64) << 20) // page_bytes))
     spare -= (max(slots, PROBE_SLOTS) + _STEP_CHECKPOINTS) * slot_bytes
     spare -= _working_bytes(params, step_tokens, slots) + 8 * transfer_pages * page_bytes
 
@@ -113,7 +114,15 @@ def make_plan(config: Config, options: ModelOptions, hardware: Hardware, free_by
     # Dead rows cost little in either form, so a few sizes are enough.
     prefill_rows = _ladder(256, step_tokens)
     decode_rows = _ladder(max(_STEP_SPANS, 2 * form.decode_tile), slots)
-    return Plan(config, hardware, form, dtype, params, capacity, prefill_rows, decode_rows)
+    used = free_bytes - spare + pages * page_bytes
+    return Plan(config, hardware, form, dtype, params, capacity, prefill_rows, decode_rows, used)
+
+
+def gpu_bytes(config: Config, options: ModelOptions, free_bytes: int) -> int:
+    """How much of a GPU to take, before JAX can say which it is. Mosaic's steps are the largest."""
+    hardware = Hardware("GPU", "gpu", "", cuda=True, hopper=True)
+    plan = make_plan(config, options, hardware, free_bytes)
+    return free_bytes if options.device_cache_gib is None else plan.device_bytes + GIB
 
 
 def _choose_form(

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 
 from kapitsa_jax.engine.core import Engine
-from kapitsa_jax.engine.hardware import configure_jax, find_hardware
+from kapitsa_jax.engine.hardware import claim_gpu, find_hardware, keep_programs
 from kapitsa_jax.engine.namespace import describe_arithmetic, make_namespace
 from kapitsa_jax.engine.options import ModelOptions, TierOptions
-from kapitsa_jax.engine.plan import GIB, Plan, make_plan
+from kapitsa_jax.engine.plan import GIB, Plan, gpu_bytes, make_plan
 from kapitsa_jax.engine.probe import run_probe
 from kapitsa_jax.engine.programs import compile_programs
 from kapitsa_jax.engine.runner import Runner, allocate_state
@@ -51,7 +51,8 @@ def open_device(options: ModelOptions) -> Opened:
 
 def start_device(config: Config, checkpoint: Checkpoint | None, options: ModelOptions) -> Opened:
     """Without a checkpoint the weights are random."""
-    configure_jax(options)
+    keep_programs()
+    claim_gpu(lambda free: gpu_bytes(config, options, free))
     hardware = find_hardware()
     plan = make_plan(config, options, hardware, hardware.free_bytes())
     _announce(options.model, plan, random=checkpoint is None)

@@ -3,8 +3,11 @@
 import functools
 import json
 import math
+import os
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -13,7 +16,7 @@ import pytest
 import safetensors.numpy
 
 from kapitsa_jax.engine import cuda, programs
-from kapitsa_jax.engine.hardware import Hardware, configure_jax
+from kapitsa_jax.engine.hardware import Hardware, claim_gpu
 from kapitsa_jax.engine.namespace import describe_arithmetic
 from kapitsa_jax.engine.options import ModelOptions
 from kapitsa_jax.engine.plan import GIB, make_plan
@@ -111,6 +114,19 @@ def test_a_cpu_cache_is_at_most_a_quarter_of_what_is_free():
         assert free / 8 < capacity.pages * capacity.page_bytes <= free / 4
 
 
+def test_a_given_cache_size_leaves_the_rest_of_a_gpu_and_is_planned_without_a_device():
+    script = """
+from kapitsa_jax.engine import options, plan
+from kapitsa_jax.models import families, source
+config = families.configure(source.find_source("qwen3.5-4b"))
+print(plan.gpu_bytes(config, options.ModelOptions(model="", device_cache_gib=10), 77 << 30))
+"""
+    no_device = os.environ | {"JAX_PLATFORMS": "absent"}
+    taken = int(subprocess.check_output([sys.executable, "-c", script], env=no_device))
+    assert 20 * GIB < taken < 27 * GIB
+    assert plan_for("qwen3.5-4b", free=taken, device_cache_gib=10).capacity.slots == 64
+
+
 def test_the_context_is_what_fits():
     capacity = plan_for("qwen3.5-4b", device_cache_gib=1.0).capacity
     assert capacity.max_context == (512 - 2 * capacity.snapshot_pages) * 64
@@ -201,5 +217,5 @@ def test_the_arithmetic_follows_the_kernels_and_not_the_sizes(monkeypatch):
 def test_a_gpu_without_its_plugin_gets_a_line_that_says_what_to_do(monkeypatch, capsys):
     monkeypatch.setattr(cuda, "version", lambda: 13)
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    configure_jax(ModelOptions(model=""))
+    claim_gpu(lambda free: free)
     assert "--extra cuda13" in capsys.readouterr().err
