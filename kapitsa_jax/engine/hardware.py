@@ -38,7 +38,10 @@ class Hardware:
     def free_bytes(self) -> int:
         if self.cpu:
             return _available_ram()
-        stats = jax.devices()[0].memory_stats()
+        if not (stats := jax.devices()[0].memory_stats()):
+            raise StartupError(
+                f"JAX does not say how much memory the {self.name} has: use its default allocator."
+            )
         return stats["bytes_limit"] - stats["bytes_in_use"]
 
 
@@ -80,6 +83,8 @@ def claim_gpu(wanted: Callable[[int], int]) -> None:
 
 
 def find_hardware() -> Hardware:
+    # A decode step takes nearly as long to launch as to run, so a thread of XLA's launches it.
+    os.environ.setdefault("PJRT_GPU_ENABLE_ASYNC_DISPATCH", "1")
     try:
         device: Any = jax.devices()[0]
     except RuntimeError as error:

@@ -42,9 +42,10 @@ class _Conversation:
         self._watch.run(self._watch.request(self.history, 1, salt=self._salt))
         self._watch.engine.flush()
 
-    def has_host_tier(self) -> bool:
+    def lower_tiers(self) -> list[str]:
         self._watch.engine.drop("device")
-        return self._watch.engine.stats.host_bytes > 0
+        stats = self._watch.engine.stats
+        return ["host"] * bool(stats.host_bytes) + ["disk"] * bool(stats.disk_bytes)
 
     def turns(self, tier: str, reading: Reading) -> _Turns:
         watch, seconds = self._watch, []
@@ -92,7 +93,7 @@ def time_follow_up(watch: Stopwatch, roofline: Roofline, sizes: Sizes) -> list[R
     conversation = _Conversation(watch, sizes)
     conversation.begin()
     measured = [conversation.turns("device", "measured")]
-    tiers = ["host"] * conversation.has_host_tier() + ["disk"] * bool(watch.engine.stats.disk_bytes)
+    tiers = conversation.lower_tiers()
     for tier in tiers:
         # Forced reads come first: they give the engine the rates that it then chooses by.
         measured += [conversation.turns(tier, "always"), conversation.turns(tier, "measured")]
@@ -112,6 +113,16 @@ def time_follow_up(watch: Stopwatch, roofline: Roofline, sizes: Sizes) -> list[R
             result.details["others_decode_slowdown"] = slowdowns[turns.tier]
         results.append(result)
     return results
+
+
+def first_token_seconds(watch: Stopwatch, sizes: Sizes) -> dict[str, float]:
+    """By where the conversation is read from, and last with nothing cached."""
+    conversation = _Conversation(watch, sizes)
+    conversation.begin()
+    measured = [conversation.turns("device", "always")]
+    measured += [conversation.turns(tier, "always") for tier in conversation.lower_tiers()]
+    cold = watch.run(watch.request(measured[0].prompt, 1))
+    return {turns.tier: turns.seconds for turns in measured} | {"cold": cold.arrivals[0]}
 
 
 def _result(turns: _Turns, cold: Run, cold_seconds: float) -> Result:
