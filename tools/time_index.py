@@ -1,10 +1,12 @@
 """Times opening the disk cache's index, a lookup in it, and the scheduler's decode step.
 
 The folder holds real files with tiny pages: conversations of 100K tokens, each with a checkpoint
-every 4,096. It needs 10 KiB of disk a block.
+every 4,096. It needs 12 KiB of disk a block. The page cache is warm and all work is on one thread,
+so the times are that thread's CPU time, which other programs disturb least.
 """
 
 import argparse
+import gc
 import os
 import statistics
 import tempfile
@@ -95,21 +97,24 @@ def fill(folder: Folder, blocks: int) -> None:
 def median_seconds(work: Callable[[], object], repeats: int) -> float:
     seconds = []
     for _ in range(repeats):
-        start = time.perf_counter()
+        start = time.thread_time()
         kept = work()  # So that freeing it is not timed.
-        seconds.append(time.perf_counter() - start)
+        seconds.append(time.thread_time() - start)
         del kept
     return statistics.median(seconds)
 
 
-def time_index(blocks: int, parent: Path | None) -> None:
-    with tempfile.TemporaryDirectory(prefix="kapitsa-index-", dir=parent) as path:
-        folder = Folder(LocalFiles(), time, path)
-        fill(folder, blocks)
-        tiers, device = TierOptions(cache_dir=Path(path)), Instant()
-        opening = median_seconds(lambda: Engine(device, NAMESPACE, tiers), 3)
-        catalog = Catalog(folder, compute_per_byte)
-        catalog.refresh()
+def time_index(blocks: int, path: str) -> None:
+    folder = Folder(LocalFiles(), time, path)
+    fill(folder, blocks)
+    tiers, device = TierOptions(cache_dir=Path(path)), Instant()
+    openings = []
+    for _ in range(3):
+        openings.append(median_seconds(lambda: Engine(device, NAMESPACE, tiers), 1))
+        gc.collect()  # So that this tree is no burden on the next.
+    opening = statistics.median(openings)
+    catalog = Catalog(folder, compute_per_byte)
+    catalog.refresh()
     rates = Rates(CAPACITY.step_tokens)
     rates.add_prefill(8192, 0, 0.0, 0.15)
     index = Index(Tree(compute_per_byte), None, catalog.tree, rates, 2 << 20, 25)
@@ -142,7 +147,8 @@ def main() -> None:
     for batch, context in ((1, 1024), (64, 1024), (64, 250_000)):
         time_step(batch, context)
     for blocks in arguments.blocks:
-        time_index(blocks, arguments.folder)
+        with tempfile.TemporaryDirectory(prefix="kapitsa-index-", dir=arguments.folder) as path:
+            time_index(blocks, path)
 
 
 if __name__ == "__main__":
