@@ -87,8 +87,7 @@ class CallParser:
     def _value(self, schema: Any, root: Schema) -> Waits[bool]:
         """Writes one parameter's value, and gives whether it was whole."""
         allowed = parameters.types(schema, root)
-        bare = parameters.is_free_text(schema, root) or parameters.choices(schema, root)
-        quoted = self._constrained and not bare  # The grammar has made it JSON.
+        quoted = self._constrained and not parameters.is_bare(schema, root)  # It is JSON already.
         if allowed == {"string"} and not quoted:
             self._write('"')
             whole = yield from self._value_text(

@@ -77,7 +77,8 @@ class Conversation:
         """Whether a grammar holds the reply's calls to their schemas."""
         tools = self.callable_tools
         forced = self.tool_choice.mode == "required" or self.schema is not None
-        return bool(tools) and (forced or any(tool.strict for tool in tools))
+        narrowed = len(tools) < len(self.tools)  # The model still sees the others.
+        return bool(tools) and (forced or narrowed or any(tool.strict for tool in tools))
 
 
 def join_turns(messages: Iterable[Message]) -> tuple[Message, ...]:

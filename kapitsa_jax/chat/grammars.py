@@ -16,6 +16,11 @@ MAX_SCHEMA_BYTES = 256 << 10
 _MAX_GRAMMAR_BYTES, _RULE_COST = 4 << 20, 100
 _ANY_TEXT = "/(?s:.*)/"
 _END_VALUE = f"\n{END_PARAMETER}\n"
+# Rules for the arguments as a whole. An XML call's grammar checks them one by one.
+_NOT_IN_XML = {
+    *("allOf", "not", "if", "enum", "const", "minProperties", "maxProperties"),
+    *("dependencies", "dependentRequired", "dependentSchemas"),
+}
 # Free white space would let a model pad for ever. This spacing is the templates' own.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -76,24 +81,30 @@ class _Writer:
 
     def _xml_arguments(self, tool: Tool) -> str:
         root = tool.parameters
-        forms = [self._xml_form(form, tool) for form in parameters.alternatives(root, root)]
+        # The parser does not know which form a call takes, so a key is spelled one way in all.
+        bare = {k for k, v in parameters.properties(root).items() if parameters.is_bare(v, root)}
+        forms = [self._xml_form(form, tool, bare) for form in parameters.alternatives(root, root)]
         return f"({' | '.join(forms)})"
 
-    def _xml_form(self, form: Schema, tool: Tool) -> str:
-        required = form.get("required")
+    def _xml_form(self, form: Schema, tool: Tool, bare: set[str]) -> str:
+        if tool.strict and (beyond := _NOT_IN_XML & form.keys()):
+            raise RequestError(
+                f"{min(beyond)} cannot be enforced on the parameters of {tool.name}."
+            )
+        required = set(parameters.required(form))
         entries = []
-        for key, schema in parameters.properties(form).items():
+        for key, schema in parameters.form_properties(form).items():
             opening = _literal(f"{PARAMETER}{key}>\n")
-            optional = "" if isinstance(required, list) and key in required else "?"
-            entries.append(f"({opening} {self._xml_value(schema, tool)}){optional}")
+            value = self._xml_value(schema, tool, key in bare)
+            entries.append(f"({opening} {value}){'' if key in required else '?'}")
         return " ".join(entries) or '""'
 
-    def _xml_value(self, schema: Any, tool: Tool) -> str:
+    def _xml_value(self, schema: Any, tool: Tool, bare: bool) -> str:
         """A value and its closing tag. A string that has rules of its own is written as JSON."""
         root = tool.parameters
-        if parameters.is_free_text(schema, root):
+        if bare and parameters.is_free_text(schema, root):
             return self._rule(f"{_ANY_TEXT} {_literal(_END_VALUE)}", "[lazy]")
-        if choices := parameters.choices(schema, root):
+        if bare and (choices := parameters.choices(schema, root)):
             return f"({' | '.join(_literal(choice + _END_VALUE) for choice in choices)})"
         return f"{self._json(_standalone(schema, root), tool.strict)} {_literal(_END_VALUE)}"
 

@@ -18,37 +18,48 @@ _TYPE_OF = {
     list: "array",
     dict: "object",
 }
-_NARROWING = {"enum", "const", "pattern", "format", "minLength", "maxLength", "allOf", "not"}
+_NARROWING = {"enum", "const", "pattern", "format", "minLength", "maxLength", "allOf", "not", "if"}
 _MAX_ALTERNATIVES = 256
 _MAX_PYTHON_LITERAL = 10_000
 
 
 def properties(parameters: Schema) -> dict[str, Any]:
-    """The schema of each parameter, in order."""
-    listed = (schema.get("properties") for schema in alternatives(parameters, parameters))
-    return {
-        key: value for found in listed if isinstance(found, dict) for key, value in found.items()
-    }
+    """The schema of each parameter, in order, whichever form of the parameters it comes in."""
+    found: dict[str, list[Any]] = {}
+    for form in alternatives(parameters, parameters):
+        for key, schema in form_properties(form).items():
+            found.setdefault(key, []).append(schema)
+    return {key: each[0] if len(each) == 1 else {"anyOf": each} for key, each in found.items()}
+
+
+def form_properties(form: Schema) -> dict[str, Any]:
+    """The parameters of one plain schema, with those that it requires and does not describe."""
+    described = _described(form)
+    return described | {key: {} for key in required(form) if key not in described}
+
+
+def required(form: Schema) -> list[str]:
+    keys = form.get("required")
+    return [key for key in keys if isinstance(key, str)] if isinstance(keys, list) else []
 
 
 def alternatives(schema: Any, root: Schema) -> list[Schema]:
-    """Follows references and unions to the plain schemas, one of which a value must fit."""
+    """Follows references and unions to the plain schemas, one of which a value must fit.
+
+    The keywords beside a reference or a union hold in each of its branches.
+    """
     plain: list[Schema] = []
-    pending = [schema]
-    for _ in range(_MAX_ALTERNATIVES):  # References may form a cycle.
+    pending: list[tuple[Schema, Any, tuple[int, ...]]] = [({}, schema, ())]
+    for _ in range(_MAX_ALTERNATIVES):
         if not pending:
             return plain
-        current = pending.pop(0)
-        if not isinstance(current, dict):
-            plain.append({})
-        elif "type" in current:
-            plain.append(current)
-        elif isinstance(reference := current.get("$ref"), str):
-            pending.append(_resolve(reference, root))
-        elif isinstance(union := current.get("anyOf") or current.get("oneOf"), list):
-            pending += union
-        elif isinstance(parts := current.get("allOf"), list) and len(parts) == 1:
-            pending += parts
+        outer, inner, path = pending.pop(0)
+        if id(inner) in path:  # References form a cycle.
+            break
+        current = _merged(outer, inner)
+        if branches := _take_branches(current, root):
+            path = (*path, id(inner)) if isinstance(inner, dict) else path
+            pending += [(current, branch, path) for branch in branches[:_MAX_ALTERNATIVES]]
         else:
             plain.append(current)
     return [{}]
@@ -62,6 +73,11 @@ def is_free_text(schema: Any, root: Schema) -> bool:
     """Whether any string fits, and nothing else but perhaps null."""
     narrowed = any(_NARROWING & plain.keys() for plain in alternatives(schema, root))
     return not narrowed and types(schema, root) - {"null"} == {"string"}
+
+
+def is_bare(schema: Any, root: Schema) -> bool:
+    """Whether a grammar lets the value be written as it is, rather than as JSON."""
+    return is_free_text(schema, root) or bool(choices(schema, root))
 
 
 def choices(schema: Any, root: Schema) -> list[str] | None:
@@ -90,6 +106,34 @@ def _from_python(text: str) -> str:
         return json.dumps(ast.literal_eval(text)) if len(text) <= _MAX_PYTHON_LITERAL else ""
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return ""
+
+
+def _take_branches(schema: dict[str, Any], root: Schema) -> list[Any]:
+    """Removes one reference or union from `schema`, and gives what it leads to."""
+    if isinstance(schema.get("$ref"), str):
+        return [_resolve(schema.pop("$ref"), root)]
+    for key in ("anyOf", "oneOf", "allOf"):
+        parts = schema.get(key)
+        if isinstance(parts, list) and parts and (key != "allOf" or len(parts) == 1):
+            return schema.pop(key)
+    return []
+
+
+def _merged(outer: Schema, inner: Any) -> dict[str, Any]:
+    if not isinstance(inner, dict):
+        return dict(outer)
+    merged = {**outer, **inner}
+    if (first := _described(outer)) and (second := _described(inner)):
+        both = [key for key in second if isinstance(first.get(key), dict)]
+        merged["properties"] = first | second | {k: _merged(first[k], second[k]) for k in both}
+    if required(outer):
+        merged["required"] = required(outer) + required(inner)
+    return merged
+
+
+def _described(schema: Schema) -> dict[str, Any]:
+    described = schema.get("properties")
+    return described if isinstance(described, dict) else {}
 
 
 def _plain_types(schema: Schema) -> frozenset[str]:

@@ -14,6 +14,7 @@ from kapitsa_jax.chat.parser import Syntax
 from kapitsa_jax.chat.replies import Reply
 from kapitsa_jax.engine.grammar import GrammarConstraint, Grammars
 from kapitsa_jax.engine.requests import Output, Token
+from kapitsa_jax.errors import RequestError
 from kapitsa_jax.models.source import find_source
 from tests.chat.samples import ORDER, WRITE, XML_TEMPLATE, json_call, write_text_files, xml_call
 
@@ -115,3 +116,43 @@ def test_a_tool_with_no_parameters_can_be_forced(setting):
     tools = (Tool.define("now", "", {"type": "object", "properties": {}}, False),)
     reply = setting.says(setting.call("now"), tools=tools, tool_choice=ToolChoice("required"))
     assert [(call.name, call.text) for call in reply.calls] == [("now", "{}")]
+
+
+def test_a_tool_outside_the_allowed_ones_cannot_be_called(setting):
+    tools = tuple(Tool.define(name, "", WRITE, False) for name in ("write", "erase"))
+    fields = {"tools": tools, "tool_choice": ToolChoice("auto", ("write",))}
+    assert setting.says("Only text.", **fields).text("content") == "Only text."
+    assert setting.says(setting.call("write", path="p", content="c"), **fields).calls
+    assert setting.says(setting.call("erase", path="p", content="c"), **fields) is None
+
+
+def closed(**properties):
+    return {"properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+BIT = {"enum": [0, 1]}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        closed(size={"type": "string", "oneOf": [{"const": "s", "title": "S"}, {"const": "l"}]}),
+        closed(code={"anyOf": [{"type": "string"}, {"type": "null"}], "maxLength": 2}),
+        {"$ref": "#/$defs/a", "$defs": {"a": closed(x=BIT)}},
+        {"anyOf": [closed(x={"const": "text"}), closed(x=BIT, y=BIT)]},
+        {**closed(x=BIT, y=BIT), "required": [], "anyOf": [{"required": [k]} for k in "xy"]},
+    ],
+)
+def test_keywords_beside_a_union_or_a_reference_hold_too(setting, schema):
+    schema = {"type": "object", **schema}
+    tools, choice = (Tool.define("f", "", schema, True),), ToolChoice("required", parallel=False)
+    for seed in range(8):
+        reply = setting.run(np.random.default_rng(seed).choice, tools=tools, tool_choice=choice)
+        jsonschema_rs.validate(schema, json.loads(reply.calls[0].text))
+
+
+def test_a_strict_rule_for_all_of_an_xml_calls_arguments_is_refused(tmp_path):
+    model = load_chat_model(find_source(str(write_text_files(tmp_path))))
+    tool = Tool.define("f", "", {**WRITE, "minProperties": 3}, True)
+    with pytest.raises(RequestError, match="minProperties"):
+        grammars.reply_grammar(model, Conversation((), (tool,)), "never")
