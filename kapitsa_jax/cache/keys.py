@@ -25,8 +25,15 @@ class Prefix:
 
 
 def root_key(namespace: bytes, salt: str) -> Key:
+    """The salt's tenant is the part before its first slash."""
     salted = sha256(salt.encode("utf-8", "surrogatepass")).digest()
-    return sha256(b"root" + sha256(namespace).digest() + salted).digest()
+    tag = tenant_tag(salt.partition("/")[0])
+    return tag + sha256(b"root" + sha256(namespace).digest() + salted).digest()[len(tag) :]
+
+
+def tenant_tag(tenant: str) -> bytes:
+    """Starts each of a tenant's roots, so that its entries can be found without their salts."""
+    return sha256(b"tenant" + tenant.encode("utf-8", "surrogatepass")).digest()[:8]
 
 
 def snapshot_key(block: Key) -> Key:

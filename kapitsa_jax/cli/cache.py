@@ -3,7 +3,7 @@
   ls      List the entries, most recently used first.
   stats   Count files and bytes in each namespace.
   verify  Check every byte. The exit status is 1 if a file is damaged.
-  clear   Remove all of the cache's files, and no others.
+  clear   Remove all of the cache's files, and no others; with --tenant, that tenant's.
 
 Each is safe while servers use the folder.
 """
@@ -21,12 +21,15 @@ from kapitsa_jax.engine.tiers.inspection import Inspector
 from kapitsa_jax.errors import StartupError
 
 flags.declare_key_flag(engine_flags.CACHE_DIR)
+_TENANT = flags.DEFINE_string("tenant", None, "For clear: a tenant that a key file names.")
 
 
 def main(arguments: list[str]) -> None:
     actions = {"ls": _list, "stats": _stats, "verify": _verify, "clear": _clear}
     if len(arguments) != 1 or arguments[0] not in actions:
         raise StartupError(f"Give one action: {', '.join(actions)}.")
+    if _TENANT.value is not None and arguments != ["clear"]:
+        raise StartupError("--tenant goes with clear only.")
     folder = engine_flags.cache_dir()
     try:
         if folder.is_dir():
@@ -81,7 +84,12 @@ def _verify(inspector: Inspector) -> None:
 
 
 def _clear(inspector: Inspector) -> None:
-    print(f"Removed {_size(inspector.clear())}.")
+    if _TENANT.value is None:
+        print(f"Removed {_size(inspector.clear())}.")
+    elif size := inspector.clear_tenant(_TENANT.value):
+        print(f"Removed {_size(size)}. A running server keeps what it has in memory.")
+    else:
+        print(f"The cache holds nothing of the tenant {_TENANT.value!r}.")
 
 
 def _print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

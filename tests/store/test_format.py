@@ -85,7 +85,7 @@ def test_the_files_are_byte_for_byte_those_of_the_documented_version_1(tmp_path)
     pages = [*span.pages[:2], *span.checkpoints[128]]
     data = [page.tobytes() for page in rig.device.download(pages).result()]
     text = prompt[:128].astype("<i4").tobytes()
-    root = sha256(b"root" + sha256(b"model") + sha256(b"salt"))
+    root = sha256(b"tenantsalt")[:8] + sha256(b"root" + sha256(b"model") + sha256(b"salt"))[8:]
     first = sha256(root + text[:256])
     second = sha256(first + text[256:])
     snapshot = sha256(b"snapshot" + second)

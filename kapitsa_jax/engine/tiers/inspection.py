@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kapitsa_jax.cache.keys import BLOCK_TOKENS, hash_prefix
+from kapitsa_jax.cache.keys import BLOCK_TOKENS, hash_prefix, tenant_tag
 from kapitsa_jax.store import format
 from kapitsa_jax.store.files import LocalFiles, aligned
 from kapitsa_jax.store.folder import Folder
@@ -92,11 +92,43 @@ class Inspector:
             self._folder.try_mark(size=0)
         return size
 
+    def clear_tenant(self, tenant: str) -> int:
+        """Removes a tenant's files, which no other tenant shares, and returns their size."""
+        size = 0
+        if not self._folder.shelves():
+            return size
+        with self._folder.locked(_LOCK_SECONDS):
+            self._folder.try_mark()
+            for shelf in self._folder.shelves():
+                for kind, key in _tenant_files(shelf, tenant_tag(tenant)):
+                    size += self._size(shelf.file(kind, key))
+                    shelf.remove(kind, key)
+            self._folder.try_mark()  # The next server to look sweeps for strays.
+        return size
+
     def _size(self, path: str) -> int:
         try:
             return format.round_up(self._files.status(path).size)
         except FileNotFoundError:
             return 0
+
+
+def _tenant_files(shelf: Shelf, tag: bytes) -> list[tuple[Kind, bytes]]:
+    """Entries first. A damaged one may be the tenant's, and is of no use to anyone else."""
+    entries = []
+    pages: set[tuple[Kind, bytes]] = set()
+    for key in shelf.sweep(Kind.ENTRY):
+        try:
+            entry, _ = shelf.read_entry(key)
+        except Damaged:
+            entries.append((Kind.ENTRY, key))
+            continue
+        if entry.root.startswith(tag):
+            entries.append((Kind.ENTRY, key))
+            pages.update((Kind.BLOCK, entry.block(index)) for index in range(entry.depth))
+            if entry.has_snapshot:
+                pages.add((Kind.SNAPSHOT, key))
+    return [*entries, *pages]
 
 
 def _name(shelf: Shelf) -> str:
