@@ -5,7 +5,6 @@ import importlib.util
 import os
 import platform
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -62,24 +61,21 @@ def keep_programs() -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 
-def claim_gpu(wanted: Callable[[int], int]) -> None:
-    """Has JAX take `wanted(free bytes)` of an NVIDIA GPU. Call it before JAX touches a device."""
-    if jax.config.jax_platforms == "cpu" or (version := cuda.version()) is None:
-        return
-    if not any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13)):
-        extra = "cuda13" if version >= 13 else "cuda12"
-        print(
-            "This machine has an NVIDIA GPU, but JAX was installed without CUDA, so the CPU is "
-            f"used: run `uv run --extra {extra} kapitsa ...` or `pip install 'jax[{extra}]'`.",
-            file=sys.stderr,
-        )
-    elif not any(name in os.environ for name in _MEMORY_SETTINGS):
-        try:
-            free, total = cuda.driver().memory()
-        except (MemoryError, RuntimeError) as error:
-            raise StartupError(f"The GPU is full or cannot be used: {error}.") from error
-        free = max(free - _DRIVER_RESERVE, 0)
-        os.environ[_MEMORY_SETTINGS[0]] = f"{min(wanted(free), free) / total:.6f}"
+def unclaimed_gpu_bytes() -> int | None:
+    """What JAX could take of an NVIDIA GPU. None without one, or if the user has decided."""
+    decided = any(name in os.environ for name in _MEMORY_SETTINGS)
+    plugin = any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13))
+    if decided or not plugin or _driver_version() is None:
+        return None
+    try:
+        return max(cuda.driver().memory()[0] - _DRIVER_RESERVE, 0)
+    except (MemoryError, RuntimeError) as error:
+        raise StartupError(f"The GPU is full or cannot be used: {error}.") from error
+
+
+def claim_gpu(size: int) -> None:
+    """Call it before JAX touches a device."""
+    os.environ[_MEMORY_SETTINGS[0]] = f"{size / cuda.driver().memory()[1]:.6f}"
 
 
 def find_hardware() -> Hardware:
@@ -87,14 +83,21 @@ def find_hardware() -> Hardware:
     os.environ.setdefault("PJRT_GPU_ENABLE_ASYNC_DISPATCH", "1")
     try:
         device: Any = jax.devices()[0]
-    except RuntimeError as error:
-        reason = str(error).partition("\n")[0]
+    except (RuntimeError, AssertionError) as error:
+        reason = str(error).partition("\n")[0] or "it finds none"
         raise StartupError(
             f"JAX cannot use the device ({reason}): install the extra that fits the driver, "
             "cuda12 or cuda13, or set JAX_PLATFORMS=cpu."
         ) from error
     version = device.client.platform_version
     if device.platform == "cpu":
+        if driver := _driver_version():
+            extra = "cuda13" if driver >= 13 else "cuda12"
+            print(
+                "This machine has an NVIDIA GPU, but JAX has no CUDA that works with it. The CPU "
+                f"is used: try `uv run --extra {extra} kapitsa` or `pip install 'jax[{extra}]'`.",
+                file=sys.stderr,
+            )
         simd = np.show_config(mode="dicts")["SIMD Extensions"]
         # Libraries block a matmul by the caches of the processor and by its threads.
         details = (platform.machine(), simd.get("baseline"), simd.get("found"), _threads())
@@ -108,6 +111,10 @@ def find_hardware() -> Hardware:
         hopper=is_cuda and device.compute_capability == "9.0",
         cores=getattr(device, "core_count", 0),
     )
+
+
+def _driver_version() -> int | None:
+    return None if jax.config.jax_platforms == "cpu" else cuda.version()
 
 
 def _threads() -> int | None:

@@ -94,6 +94,7 @@ def make_plan(config: Config, options: ModelOptions, hardware: Hardware, free_by
 
     least = PROBE_PAGES + 2 * snapshot_pages
     pages = _count_pages(options, hardware, free_bytes, spare, page_bytes, least)
+    pages = min(pages, 2**31 // (config.planes * GRID) - 1)  # The pool's rows have int32 numbers.
     most = min(config.max_context, (pages - 2 * snapshot_pages) * GRID)
     if options.max_context and options.max_context > most:
         why = "the model's limit" if most == config.max_context else "what fits the cache"
@@ -118,11 +119,12 @@ def make_plan(config: Config, options: ModelOptions, hardware: Hardware, free_by
     return Plan(config, hardware, form, dtype, params, capacity, prefill_rows, decode_rows, used)
 
 
-def gpu_bytes(config: Config, options: ModelOptions, free_bytes: int) -> int:
-    """How much of a GPU to take, before JAX can say which it is. Mosaic's steps are the largest."""
-    hardware = Hardware("GPU", "gpu", "", cuda=True, hopper=True)
+def share_gpu(config: Config, options: ModelOptions, free_bytes: int) -> tuple[ModelOptions, int]:
+    """How much of a GPU to take before JAX can say which it is, and the options that assumes."""
+    hardware = Hardware("GPU", "gpu", "", cuda=True, hopper=True)  # Its steps are the largest.
     plan = make_plan(config, options, hardware, free_bytes)
-    return free_bytes if options.device_cache_gib is None else plan.device_bytes + GIB
+    wanted = free_bytes if options.device_cache_gib is None else plan.device_bytes + GIB
+    return dataclasses.replace(options, max_sequences=plan.capacity.slots), min(wanted, free_bytes)
 
 
 def _choose_form(
@@ -137,7 +139,7 @@ def _choose_form(
     if options.kernels == "mosaic" and lacking:
         raise StartupError(f"--kernels=mosaic needs {' and '.join(lacking)}.")
     if options.kernels != "xla" and not lacking:
-        return Form(mosaic=True, decode_tile=4, cores=hardware.cores)
+        return Form(mosaic=True, cores=hardware.cores)
     return Form() if hardware.cpu else Form(prefill_tile=128, decode_tile=8, key_pages=32)
 
 

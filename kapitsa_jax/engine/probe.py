@@ -27,8 +27,11 @@ def run_probe(runner: Runner) -> Probe:
     whole = Span(slot=0, start=0, tokens=prompt, pages=[0, 1], sample=True)
     head = Span(slot=0, start=0, tokens=prompt[:GRID], pages=[0])
     tail = dataclasses.replace(whole, start=GRID, tokens=prompt[GRID:])
-    other = Span(slot=1, start=0, tokens=prompt[3:8], pages=[2], sample=True)
-    row, other_row = Row(0, _LENGTH, [0, 1]), Row(1, 5, [2])
+    other = Span(slot=1, start=0, tokens=prompt[3:8], pages=[0], sample=True)
+    row, other_row = Row(0, _LENGTH, [0, 1]), Row(1, 5, [0])
+    # In the crowd it takes the far end of the pool, where an address would overflow first.
+    far = [runner.capacity.pages - 1, runner.capacity.pages - 2]
+    far_whole, far_row = dataclasses.replace(whole, pages=far), dataclasses.replace(row, pages=far)
 
     def answer(steps: list[list[Span]], rows: list[Row], size: int = 0) -> list[Token | None]:
         padded = [
@@ -40,7 +43,7 @@ def run_probe(runner: Runner) -> Probe:
 
     answers = [answer([[whole]], [row]), answer([[head], [tail]], [row])]
     for size in range(max(len(plan.prefill_rows), len(plan.decode_rows))):
-        answers.append(answer([[other, whole]], [other_row, row], size))
+        answers.append(answer([[other, far_whole]], [other_row, far_row], size))
     runner.assign(0, Sampling(), prompt, prompt[:0])
     for size in plan.decode_rows:  # A program's first launch is slow; the others have had theirs.
         runner.decode([row], size).results()

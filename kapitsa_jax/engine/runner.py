@@ -19,6 +19,8 @@ from kapitsa_jax.engine.transfers import PinnedTransfers, Transfers
 from kapitsa_jax.models.step import Params, State, head_of
 from pallas_kernels import GRID
 
+_ASKS_NOTHING = sampler.encode(Sampling())
+
 
 def allocate_state(plan: Plan) -> State:
     """Nothing reads state that it has not written, so the contents do not matter."""
@@ -201,8 +203,7 @@ class Runner:
         if not wanted:
             return hidden, lambda: [None] * len(picks)
         rows, index = len(hidden), list(wanted)
-        settings = np.zeros((rows, len(Field)), np.int32)
-        settings[:, Field.SLOT] = -1
+        settings = np.tile(_ASKS_NOTHING, (rows, 1))
         settings[index] = self._settings[[pick.slot for pick in wanted.values()]]
         settings[index, : Field.ADJUSTED] = [
             (p.slot if p.forced < 0 else -1, p.position, p.forced) for p in wanted.values()

@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 
 from kapitsa_jax.engine.core import Engine
-from kapitsa_jax.engine.hardware import claim_gpu, find_hardware, keep_programs
+from kapitsa_jax.engine.hardware import claim_gpu, find_hardware, keep_programs, unclaimed_gpu_bytes
 from kapitsa_jax.engine.namespace import describe_arithmetic, make_namespace
 from kapitsa_jax.engine.options import ModelOptions, TierOptions
-from kapitsa_jax.engine.plan import GIB, Plan, gpu_bytes, make_plan
+from kapitsa_jax.engine.plan import GIB, Plan, make_plan, share_gpu
 from kapitsa_jax.engine.probe import run_probe
 from kapitsa_jax.engine.programs import compile_programs
 from kapitsa_jax.engine.runner import Runner, allocate_state
@@ -20,7 +20,7 @@ from kapitsa_jax.models import families, weights
 from kapitsa_jax.models.checkpoint import Checkpoint
 from kapitsa_jax.models.config import Config
 from kapitsa_jax.models.snapshots import size_of
-from kapitsa_jax.models.source import find_source
+from kapitsa_jax.models.source import Source, find_source
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,17 +30,18 @@ class Opened:
     invariant: bool  # Whether the probe saw the promise hold.
 
 
-def open_engine(model: ModelOptions, tiers: TierOptions) -> Engine:
+def open_engine(model: ModelOptions, tiers: TierOptions, source: Source | None = None) -> Engine:
     """Raises StartupError. Nothing compiles after it returns."""
-    opened = open_device(model)
+    opened = open_device(model, source)
     engine = Engine(opened.runner, opened.namespace, tiers)
     for line in engine.summary:
         _say(line)
     return engine
 
 
-def open_device(options: ModelOptions) -> Opened:
-    source = find_source(options.model, options.revision)
+def open_device(options: ModelOptions, source: Source | None = None) -> Opened:
+    """`source` is the model's files, if the caller has already found them."""
+    source = source or find_source(options.model, options.revision)
     config = families.configure(source)
     checkpoint = Checkpoint(source.folder) if source.folder else None
     if checkpoint:
@@ -52,7 +53,9 @@ def open_device(options: ModelOptions) -> Opened:
 def start_device(config: Config, checkpoint: Checkpoint | None, options: ModelOptions) -> Opened:
     """Without a checkpoint the weights are random."""
     keep_programs()
-    claim_gpu(lambda free: gpu_bytes(config, options, free))
+    if (free := unclaimed_gpu_bytes()) is not None:
+        options, share = share_gpu(config, options, free)
+        claim_gpu(share)
     hardware = find_hardware()
     plan = make_plan(config, options, hardware, hardware.free_bytes())
     _announce(options.model, plan, random=checkpoint is None)

@@ -77,9 +77,10 @@ def _read_directly(path: str, offsets: range) -> None:
 
 def _device_limits(dtype: str | None) -> Limits:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    from kapitsa_jax.engine.hardware import find_hardware
     from kapitsa_jax.offline import device_rates
 
-    if device_rates.on_cpu():
+    if find_hardware().cpu:
         return Limits(
             device_rates.memory(256 * _MIB), device_rates.matmul(1024, dtype or "float32")
         )

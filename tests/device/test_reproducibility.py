@@ -225,8 +225,7 @@ def test_with_a_plain_matmul_the_suite_fails(monkeypatch):
         broken = open_setup.__wrapped__(next(name for name in setups() if "mosaic" not in name))
     finally:
         jax.clear_caches()
-    sampling = SAMPLINGS["seeded"]
-    cold = watch(fresh_engine(broken), request(sampling=sampling))
-    with pytest.raises(AssertionError, match="tokens"):
-        test_in_a_crowd(broken, sampling, cold, share=1.0)
+    cold = watch(fresh_engine(broken), request())
+    others = crowd(broken.runner.capacity.slots - 1)
+    assert "tokens" in watch(fresh_engine(broken), request(), others).differences(cold)
     assert not broken.invariant

@@ -16,7 +16,7 @@ import pytest
 import safetensors.numpy
 
 from kapitsa_jax.engine import cuda, programs
-from kapitsa_jax.engine.hardware import Hardware, claim_gpu
+from kapitsa_jax.engine.hardware import Hardware, find_hardware
 from kapitsa_jax.engine.namespace import describe_arithmetic
 from kapitsa_jax.engine.options import ModelOptions
 from kapitsa_jax.engine.plan import GIB, make_plan
@@ -119,12 +119,32 @@ def test_a_given_cache_size_leaves_the_rest_of_a_gpu_and_is_planned_without_a_de
 from kapitsa_jax.engine import options, plan
 from kapitsa_jax.models import families, source
 config = families.configure(source.find_source("qwen3.5-4b"))
-print(plan.gpu_bytes(config, options.ModelOptions(model="", device_cache_gib=10), 77 << 30))
+asked, taken = plan.share_gpu(config, options.ModelOptions(model="", device_cache_gib=1), 77 << 30)
+print(asked.max_sequences, taken)
 """
     no_device = os.environ | {"JAX_PLATFORMS": "absent"}
-    taken = int(subprocess.check_output([sys.executable, "-c", script], env=no_device))
-    assert 20 * GIB < taken < 27 * GIB
-    assert plan_for("qwen3.5-4b", free=taken, device_cache_gib=10).capacity.slots == 64
+    printed = subprocess.check_output([sys.executable, "-c", script], env=no_device)
+    slots, taken = map(int, printed.split())
+    assert slots == 64
+    assert 12 * GIB < taken < 19 * GIB
+    plan = plan_for("qwen3.5-4b", free=taken, device_cache_gib=1, max_sequences=slots)
+    assert plan.capacity.pages == 512
+
+
+@pytest.mark.parametrize("gib", [None, 130.0])
+def test_a_pool_of_small_pages_stays_within_int32_on_a_large_gpu(gib):
+    pages, planes, rows, _ = plan_for(
+        "tiny-hybrid", free=137 * GIB, device_cache_gib=gib
+    ).state.pool.shape
+    assert 2**30 < (pages + 1) * planes * rows <= 2**31
+
+
+def test_a_platform_that_is_absent_is_one_line():
+    command = [sys.executable, "-m", "kapitsa_jax.cli.main", "bench"]
+    env = os.environ | {"JAX_PLATFORMS": "cuda", "CUDA_VISIBLE_DEVICES": ""}
+    ended = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+    assert ended.returncode == 1
+    assert "JAX cannot use the device" in ended.stderr.splitlines()[-1]
 
 
 def test_the_context_is_what_fits():
@@ -213,9 +233,8 @@ def test_the_arithmetic_follows_the_kernels_and_not_the_sizes(monkeypatch):
         jax.clear_caches()
 
 
-@pytest.mark.skipif(jax.config.jax_platforms == "cpu", reason="the CPU was asked for")
+@pytest.mark.skipif(jax.config.jax_platforms == "cpu" or cuda.version(), reason="needs a plain CPU")
 def test_a_gpu_without_its_plugin_gets_a_line_that_says_what_to_do(monkeypatch, capsys):
     monkeypatch.setattr(cuda, "version", lambda: 13)
-    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    claim_gpu(lambda free: free)
+    find_hardware()
     assert "--extra cuda13" in capsys.readouterr().err
