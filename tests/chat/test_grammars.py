@@ -146,6 +146,7 @@ BIT = {"enum": [0, 1]}
 def test_keywords_beside_a_union_or_a_reference_hold_too(setting, schema):
     schema = {"type": "object", **schema}
     tools, choice = (Tool.define("f", "", schema, True),), ToolChoice("required", parallel=False)
+    assert setting.says(setting.call("f"), tools=tools, tool_choice=choice) is None
     for seed in range(8):
         reply = setting.run(np.random.default_rng(seed).choice, tools=tools, tool_choice=choice)
         jsonschema_rs.validate(schema, json.loads(reply.calls[0].text))
