@@ -6,8 +6,10 @@ arguments after the subcommand's name. Only the chosen module is imported.
 
 import importlib
 import importlib.metadata
+import io
 import shlex
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
@@ -69,11 +71,22 @@ def _read_flagfile(path: Path) -> list[str]:
     # absl's own reader keeps quotes, trailing comments and a byte order mark as part of a value.
     try:
         lines = path.read_text(encoding="utf-8-sig").splitlines()
-        return [word for line in lines for word in shlex.split(line, comments=True)]
+        return [word for line in lines for word in _words(line)]
     except OSError as error:
         raise StartupError(f"Cannot read the flagfile {path}: {error.strerror}.") from error
     except ValueError as error:
         raise StartupError(f"Cannot read the flagfile {path}: {error}.") from error
+
+
+def _words(line: str) -> Iterator[str]:
+    """As in a shell, and unlike in `shlex.split`, a `#` inside a word starts no comment."""
+    stream = io.StringIO(line)
+    lexer = shlex.shlex(stream, posix=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    while not line[stream.tell() :].lstrip().startswith("#"):
+        if (word := lexer.get_token()) is None:
+            return
+        yield word
 
 
 def _usage() -> str:

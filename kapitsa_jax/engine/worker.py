@@ -17,16 +17,17 @@ from kapitsa_jax.errors import RequestError, StartupError
 
 if TYPE_CHECKING:
     from kapitsa_jax.engine.core import Engine
+    from kapitsa_jax.models.source import Source
 
 _READ_BYTES = 1 << 20
 _COMPILE_POLL = 0.001
 
 
-def open_model(model: ModelOptions, tiers: TierOptions) -> "Engine":
+def open_model(model: ModelOptions, tiers: TierOptions, source: "Source | None" = None) -> "Engine":
     """The usual opener. Naming it imports no JAX."""
     from kapitsa_jax.engine.startup import open_engine
 
-    return open_engine(model, tiers)
+    return open_engine(model, tiers, source)
 
 
 class _Channel:

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import functools
 import ipaddress
 import logging
 import os
@@ -26,14 +27,14 @@ from kapitsa_jax.server.options import ServerOptions
 if TYPE_CHECKING:
     from kapitsa_jax.engine.core import Engine
 
+type Opener = Callable[[Source], "Engine"]
+
 _BACKLOG = 1024
 _FAREWELL_SECONDS = 2.0  # For open requests to send their last error.
 
 
-def serve(
-    options: ServerOptions, find: Callable[[], Source], opener: Callable[[], "Engine"]
-) -> None:
-    """Serves until a signal. `opener` is called in the engine's process."""
+def serve(options: ServerOptions, find: Callable[[], Source], opener: Opener) -> None:
+    """Serves until a signal. `opener` is called in the engine's process, with what `find` gave."""
     # aiohttp's reports of malformed HTTP quote it, keys and prompts included.
     logging.getLogger("aiohttp.server").addFilter(_is_not_about_input)
     with _bind(options) as listener:
@@ -46,7 +47,7 @@ class _Server:
         self._listener = listener
         self._stopping = False
 
-    async def run(self, find: Callable[[], Source], opener: Callable[[], "Engine"]) -> None:
+    async def run(self, find: Callable[[], Source], opener: Opener) -> None:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
@@ -66,10 +67,11 @@ class _Server:
         if failure or not self._stopping:
             raise StartupError(failure or "The engine's process ended by itself.")
 
-    async def _load(self, find: Callable[[], Source], opener: Callable[[], "Engine"]) -> EngineLink:
+    async def _load(self, find: Callable[[], Source], opener: Opener) -> EngineLink:
         options = self._state.options
-        model = await asyncio.to_thread(lambda: load_chat_model(find(), options.chat_template))
-        link = EngineLink(opener, model.vocabulary())
+        source = await asyncio.to_thread(find)  # Once, so that both processes read one revision.
+        model = await asyncio.to_thread(load_chat_model, source, options.chat_template)
+        link = EngineLink(functools.partial(opener, source), model.vocabulary())
         await link.start()
         self._state.generator = Generator(model, link, options.max_queue)
         host, port = self._listener.getsockname()[:2]

@@ -7,7 +7,10 @@ import sys
 
 import pytest
 
+from kapitsa_jax.engine.options import ModelOptions, TierOptions
+from kapitsa_jax.engine.worker import open_model
 from kapitsa_jax.errors import StartupError
+from kapitsa_jax.models.source import Source
 from kapitsa_jax.server.keys import Keys
 from tests.chat.samples import ROOT
 
@@ -77,6 +80,8 @@ def test_a_flagfile_may_be_typed_as_in_a_shell_and_saved_on_windows(tmp_path):
     inner.write_text('\ufeff--model="./no such#folder"  # Mine\r\n\r\n', newline="")
     outer.write_text(f"# Shared\n  --flagfile {inner}\n--port 0\n")
     assert "./no such#folder is no folder" in failure("serve", f"--flagfile={outer}")
+    inner.write_text("--model=./no#folder # It's mine")
+    assert "./no#folder is no folder" in failure("serve", f"--flagfile={outer}")
     inner.write_text(f"--flagfile={outer}")
     assert "includes itself" in failure("serve", f"--flagfile={outer}")
 
@@ -105,3 +110,9 @@ def test_a_bad_key_file_names_the_line_and_not_the_key(tmp_path, text, cause):
     with pytest.raises(StartupError, match=cause) as caught:
         Keys().add_file(tmp_path / "keys")
     assert "sk-secret" not in str(caught.value)
+
+
+def test_the_engine_takes_the_files_that_the_server_found():
+    options, source = ModelOptions(model="./nowhere"), Source("a/b", {"model_type": "odd"}, None)
+    with pytest.raises(StartupError, match="odd"):
+        open_model(options, TierOptions(), source)

@@ -5,13 +5,11 @@ import time
 from kapitsa_jax.chat.model import load_chat_model
 from kapitsa_jax.engine.core import Engine
 from kapitsa_jax.errors import StartupError
-from kapitsa_jax.models.source import find_source
 from tests.server.scripted import Scripted
 from tests.standin import StandIn
 
 
-def open_standin(options, tiers, script):
-    source = find_source(options.model)
+def open_standin(options, tiers, script, source):
     device = StandIn(
         thorough=False,
         vocab_size=source.config["vocab_size"],
@@ -23,17 +21,16 @@ def open_standin(options, tiers, script):
     return Engine(Scripted(device, load_chat_model(source), script), b"stand-in", tiers)
 
 
-def open_random(options, tiers, script):
+def open_random(options, tiers, script, source):
     """The real device, with random weights in the shape of a folder's config."""
     from kapitsa_jax.engine.startup import start_device
     from kapitsa_jax.models.families import configure
 
-    source = find_source(options.model)
     opened = start_device(configure(source), None, options)
     return Engine(Scripted(opened.runner, load_chat_model(source), script), opened.namespace, tiers)
 
 
-def open_never(options, tiers, script):
+def open_never(options, tiers, script, source):
     """Loads for as long as the script's file exists, then fails."""
     while script.exists():
         time.sleep(0.02)
