@@ -109,7 +109,7 @@ def _attend_xla(
         q = q.transpose(1, 0, 2, 3).reshape(heads.kv, -1, heads.size)
         position = jnp.repeat(work.position[i] + jnp.arange(height), heads.group)
 
-        def walk(j: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        def walk(j: jax.Array, carry: Any, masked: bool = False) -> Any:
             top, mass, total = carry
             numbers = jnp.minimum(j * span + jnp.arange(0, span, GRID), position[-1]) // GRID
             pages, keys = work.pages[work.slot[i], numbers], plane + jnp.arange(heads.kv)[:, None]
@@ -117,18 +117,20 @@ def _attend_xla(
                 lax.bitcast_convert_type(pool[pages, planes], dtype).reshape(heads.kv, span, -1)
                 for planes in (keys, keys + heads.kv)
             )
-            key = j * span + jnp.arange(span)
-            v = jnp.where(key[:, None] <= position[-1], v, 0)
-            score = dot("hqd,hkd->hqk", q, k) * heads.size**-0.5
-            score = jnp.where(key <= position[:, None], score, -jnp.inf)
+            score = dot("hqd,hkd->hqk", q, k)
+            if masked:
+                key = j * span + jnp.arange(span)
+                v = jnp.where(key[:, None] <= position[-1], v, 0)
+                score = jnp.where(key <= position[:, None], score, -jnp.inf)
             new_top = jnp.maximum(top, score.max(-1, keepdims=True))
-            fade, weight = jnp.exp(top - new_top), jnp.exp(score - new_top)
+            fade, weight = (jnp.exp((x - new_top) * heads.size**-0.5) for x in (top, score))
             mass = mass * fade + weight.sum(-1, keepdims=True)
             return new_top, mass, total * fade + dot("hqk,hkd->hqd", weight.astype(dtype), v)
 
         zeros = jnp.zeros((*q.shape[:2], 1), jnp.float32)
         start = (zeros - jnp.inf, zeros, jnp.zeros(q.shape, jnp.float32))
-        _top, mass, total = lax.fori_loop(0, position[-1] // span + 1, walk, start)
+        last = position[-1] // span
+        _top, mass, total = walk(last, lax.fori_loop(0, last, walk, start), masked=True)
         out = (total / mass).reshape(heads.kv, height, -1).transpose(1, 0, 2).reshape(height, -1)
         if heads.gated:
             gate = projected[:, heads.gate * heads.size :][:, :width]

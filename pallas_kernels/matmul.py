@@ -61,7 +61,12 @@ def project_parts(x: jax.Array, weight: jax.Array, work: Work) -> jax.Array:
 
 
 def _dot(x: jax.Array, weight: jax.Array) -> jax.Array:
-    return jnp.einsum("rk,nk->rn", x, weight, precision=EXACT, preferred_element_type=jnp.float32)
+    if len(x) == 1 and x.shape[1] >= 1024 and x.dtype == jnp.float32:
+        return jnp.sum(weight * x, axis=1)[None]  # On a CPU, twice as fast as XLA's own choice.
+    # A CPU's library repacks its right operand on every call, so that is the small one.
+    columns = lax.optimization_barrier(x.T)
+    product = jnp.matmul(weight, columns, precision=EXACT, preferred_element_type=jnp.float32)
+    return lax.optimization_barrier(product).T
 
 
 def _kernel(x: jax.Array, weight: jax.Array, work: Work, dtype: Any, gated: bool) -> jax.Array:

@@ -39,7 +39,9 @@ def scan_tiles(
         )
 
     _, shapes = jax.eval_shape(run, carry, jnp.int32(0))
-    blank = jax.tree.map(lambda s: jnp.zeros((rows, *s.shape[1:]), s.dtype), shapes)
+    # Constant filling would be done for all layers at the step's start, and stay in memory.
+    filler = jax.tree.leaves(arrays)[0].reshape(-1)[0] == 0
+    blank = jax.tree.map(lambda s: jnp.full((rows, *s.shape[1:]), filler, s.dtype), shapes)
     live = lax.optimization_barrier(live)  # Data, even if the caller's is a constant.
     return lax.fori_loop(0, (live[0] + tile - 1) // tile, turn, (carry, blank))
 

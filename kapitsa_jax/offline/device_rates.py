@@ -12,10 +12,6 @@ _ROUNDS = 5
 _CALLS = 8  # Launched together, so that waiting for the device is paid once.
 
 
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
-
-
 def memory(size: int) -> float:
     """Bytes read plus bytes written, a second."""
     array = jax.random.bits(jax.random.key(0), (size // 4,), "uint32")
