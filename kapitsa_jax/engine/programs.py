@@ -132,7 +132,11 @@ def compile_programs(plan: Plan, threads: Executor) -> dict[Any, Future[Any]]:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Some donated buffers")
             lowered = jitted.lower(*arguments)
-        programs[key] = threads.submit(lowered.compile, compiler_options(plan))
+        options = compiler_options(plan)
+        if function is prefill and form.mosaic:
+            # A CUDA graph starts only once all of it is updated; launches keep ahead of a prefill.
+            options["xla_gpu_enable_command_buffer"] = ""
+        programs[key] = threads.submit(lowered.compile, options)
 
     def hidden(rows: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((rows, config.width), plan.dtype)

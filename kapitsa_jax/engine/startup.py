@@ -1,6 +1,7 @@
 """From options to a ready engine."""
 
 import dataclasses
+import gc
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -32,7 +33,15 @@ class Opened:
 
 def open_engine(model: ModelOptions, tiers: TierOptions, source: Source | None = None) -> Engine:
     """Raises StartupError. Nothing compiles after it returns."""
-    opened = open_device(model, source)
+    # Tracing leaves millions of objects. Searching them for cycles would slow start-up, and later
+    # stall a step.
+    gc.disable()
+    try:
+        opened = open_device(model, source)
+        gc.collect()
+        gc.freeze()
+    finally:
+        gc.enable()
     engine = Engine(opened.runner, opened.namespace, tiers)
     for line in engine.summary:
         _say(line)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from kapitsa_jax.models.source import Source
 
 _READ_BYTES = 1 << 20
+_UPKEEP = 60.0  # Seconds. An idle engine still expires entries and gives disk space back.
 _COMPILE_POLL = 0.001
 
 
@@ -89,11 +90,9 @@ class _Worker:
             self._cancel(id)
         engine.close()
 
-    def _timeout(self) -> float | None:
-        timeout = self._engine.timeout()
-        if not self._compiling:
-            return timeout
-        return _COMPILE_POLL if timeout is None else min(timeout, _COMPILE_POLL)
+    def _timeout(self) -> float:
+        timeout, longest = self._engine.timeout(), _COMPILE_POLL if self._compiling else _UPKEEP
+        return longest if timeout is None else min(timeout, longest)
 
     def _handle(self, message: wire.Down) -> None:
         match message:

@@ -6,7 +6,7 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels import GRID, attention, gdn, gdn_conv, gdn_scan, gdn_step, matmul, norm, rotary
-from pallas_kernels.work import Chunks, Rows
+from pallas_kernels.work import Chunks, Form, Rows
 
 BF16 = jnp.bfloat16
 GDN = gdn.Heads(key=4, value=8, size=128)
@@ -20,6 +20,15 @@ def case(**variants):
         return function
 
     return register
+
+
+def run(name, form):
+    results = jax.jit(lambda: CASES[name](form))()
+    return [np.asarray(leaf, np.float32) for leaf in jax.tree.leaves(results)]
+
+
+def interpreted(name):
+    return run(name, Form(mosaic=True, cores=2, interpret=True))
 
 
 def normal(seed, *shape, dtype=BF16, scale=1.0):

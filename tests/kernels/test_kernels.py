@@ -1,20 +1,25 @@
 """Each Mosaic kernel against its XLA form: on a Hopper GPU if there is one, else interpreted."""
 
+import multiprocessing
+import os
+
 import jax
 import numpy as np
 import pytest
 
 from kapitsa_jax.engine.hardware import find_hardware
 from pallas_kernels.work import Form
-from tests.kernels.cases import CASES
+from tests.kernels.cases import CASES, interpreted, run
 
 # JAX 0.11's interpreter cannot take a tensor core's left operand from registers.
 NEED_NEW_INTERPRETER = ("attend-prefill", "scan")
 
 
-def run(name, form):
-    results = jax.block_until_ready(jax.jit(lambda: CASES[name](form))())
-    return [np.asarray(leaf, np.float32) for leaf in jax.tree.leaves(results)]
+@pytest.fixture(scope="module")
+def interpreter():
+    """A process with many XLA threads: each simulated warpgroup blocks one at its barriers."""
+    with multiprocessing.get_context("spawn").Pool(1, os.putenv, ("PJRT_NPROC", "32")) as pool:
+        yield lambda name: pool.apply_async(interpreted, [name]).get(timeout=120)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -24,15 +29,15 @@ def test_kernel_lowers_for_cuda(name):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_kernel_agrees_with_xla_form(name):
+def test_kernel_agrees_with_xla_form(name, interpreter):
     hardware = find_hardware()
     if hardware.hopper:
-        form = Form(mosaic=True, cores=hardware.cores)
+        results = run(name, Form(mosaic=True, cores=hardware.cores))
     elif jax.__version_info__ < (0, 12) and name.startswith(NEED_NEW_INTERPRETER):
         pytest.skip("needs JAX 0.12's interpreter")
     else:
-        form = Form(mosaic=True, cores=2, interpret=True)
-    for ours, plain in zip(run(name, form), run(name, Form()), strict=True):
+        results = interpreter(name)
+    for ours, plain in zip(results, run(name, Form()), strict=True):
         # Row by row, so that one bad row cannot hide among the good. bfloat16 rounds at 4e-3.
         ours, plain = ours.reshape(len(ours), -1), plain.reshape(len(plain), -1)
         error = np.linalg.norm(ours - plain, axis=1) / np.linalg.norm(plain, axis=1)
