@@ -43,6 +43,8 @@ def chunk_gates(
         total = log_decay.reshape(-1, GRID, heads.value)
         for shift in (1, *_LEVELS):
             total += jnp.pad(total[:, :-shift], ((0, 0), (shift, 0), (0, 0)))
+            if shift == 4:  # Fused whole, each token would redo all the sums below it.
+                total = lax.optimization_barrier(total)
         return total.reshape(log_decay.shape)
 
     beta, log_decay = pinned(per_token, work, projected[:, heads.b :][:, : 2 * heads.value], real)
@@ -249,17 +251,20 @@ def _scan_kernel(
             values = vs.at[stage].transpose((1, 0))
             update = hopper.product(values, solve, (-known * since).astype(dtype), solve)
             o = hopper.accumulate(o * since, update.astype(dtype), within)
-            held = hopper.accumulate(
-                held * faded[stage, GRID - 1], (update * until).astype(dtype), qk.at[stage, GRID:]
-            )
+
+            def emit() -> None:
+                mine = staged.at[hopper.rem(chunk, 2)]
+                plgpu.wait_smem_to_gmem(1, wait_read_only=True)
+                hopper.write_transposed(mine, o)
+                plgpu.commit_smem()
+                plgpu.copy_smem_to_gmem(
+                    mine, out.at[block(chunk, GRID), block(head * pieces + piece, height)]
+                )
+
+            decay, keys = faded[stage, GRID - 1], qk.at[stage, GRID:]
+            added = hopper.product((update * until).astype(dtype), keys, meanwhile=emit)
+            held = held * decay + added
             plgpu.barrier_arrive(empty.at[stage])
-            mine = staged.at[hopper.rem(chunk, 2)]
-            plgpu.wait_smem_to_gmem(1, wait_read_only=True)
-            hopper.write_transposed(mine, o)
-            plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(
-                mine, out.at[block(chunk, GRID), block(head * pieces + piece, height)]
-            )
 
             @pl.when(sink >= 0)
             def _() -> None:

@@ -129,13 +129,18 @@ def silu(x: jax.Array) -> jax.Array:
     return x * sigmoid(x)
 
 
-def product(*operands: Any) -> jax.Array:
-    """`product(a, b, c, d)` is `a @ b + c @ d`, added in that order."""
+def product(*operands: Any, meanwhile: Callable[[], None] = lambda: None) -> jax.Array:
+    """`product(a, b, c, d)` is `a @ b + c @ d`, added in that order.
+
+    `meanwhile` runs while the tensor cores work.
+    """
 
     def run(accumulator: Ref) -> jax.Array:
         for a, b in zip(operands[::2], operands[1::2], strict=True):
             plgpu.wgmma(accumulator, a, b)
-        return accumulator[...]
+        meanwhile()
+        # Or LLVM moves reads above the wait, and the assembler then waits after every instruction.
+        return lax.optimization_barrier(accumulator[...])
 
     return pl.run_scoped(run, plgpu.ACC((operands[0].shape[0], operands[1].shape[1]), jnp.float32))
 
