@@ -25,7 +25,7 @@ def measure(opened: Opened, sizes: Sizes) -> dict[str, float]:
     with tempfile.TemporaryDirectory(prefix="kapitsa-plot-") as folder:
         tiers = TierOptions(cache_dir=Path(folder), shutdown_seconds=0)
         with contextlib.closing(Engine(opened.runner, opened.namespace, tiers)) as engine:
-            return first_token_seconds(Stopwatch(engine), sizes)
+            return first_token_seconds(Stopwatch(engine, Path(folder)), sizes)
 
 
 def draw(curves: dict[str, list[float]], contexts: list[int], title: str) -> Figure:

@@ -152,7 +152,9 @@ def _measure(
         roofline = Roofline(costs, limits)
         _say(f"{device.description}; started in {start_up:.1f} s\n\n{HEADER}")
         results = _show(roofline.limit_results())
-        results += _show(run_bench(engine, roofline, _sizes(engine), sections, traces))
+        results += _show(
+            run_bench(engine, roofline, _sizes(engine), sections, traces, tiers.cache_dir)
+        )
     checks = [result.same_bits for result in results if result.same_bits is not None]
     return {
         "description": str(device.description),

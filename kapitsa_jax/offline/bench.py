@@ -1,6 +1,7 @@
 """Runs the chosen sections of the bench on one engine."""
 
 from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
 
 from kapitsa_jax.engine.core import Engine
 from kapitsa_jax.offline.follow_up import time_follow_up
@@ -22,9 +23,10 @@ def run_bench(
     sizes: Sizes,
     sections: Collection[str],
     traces: Sequence[Trace] = (),
+    folder: Path | None = None,
 ) -> Iterator[Result]:
-    """Gives each result as soon as it is known. The engine's cache must be empty."""
-    watch = Stopwatch(engine)
+    """Gives each result as soon as it is known. The engine's cache, in `folder`, must be empty."""
+    watch = Stopwatch(engine, folder)
     if "follow_up" in sections:
         yield from time_follow_up(watch, roofline, sizes)
     if "prefill" in sections:

@@ -7,6 +7,7 @@ import numpy as np
 
 from kapitsa_jax.cache.index import Reading
 from kapitsa_jax.engine.requests import Tokens
+from kapitsa_jax.offline.limits import evict_from_page_cache
 from kapitsa_jax.offline.results import Result, skipped
 from kapitsa_jax.offline.roofline import Roofline
 from kapitsa_jax.offline.stopwatch import Run, Stopwatch
@@ -85,6 +86,8 @@ class _Conversation:
             self._watch.engine.drop("device")
         if tier == "disk":
             self._watch.engine.drop("host")
+            if self._watch.folder:
+                evict_from_page_cache(self._watch.folder)
 
 
 def time_follow_up(watch: Stopwatch, roofline: Roofline, sizes: Sizes) -> list[Result]:

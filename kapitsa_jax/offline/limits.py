@@ -1,5 +1,6 @@
 """Measures what the machine can do at best, so that timings can be given as shares of it."""
 
+import contextlib
 import dataclasses
 import mmap
 import multiprocessing
@@ -59,6 +60,16 @@ def disk_bandwidth(folder: Path, size: int) -> float | None:
     except OSError:
         return None
     return len(offsets) * _DISK_BLOCK / seconds
+
+
+def evict_from_page_cache(folder: Path) -> None:
+    """Makes the next read of each file go to the disk, where the system offers a way."""
+    if not hasattr(os, "posix_fadvise"):
+        return
+    for path in folder.rglob("*"):
+        with contextlib.suppress(FileNotFoundError, IsADirectoryError), path.open("rb") as file:
+            os.fdatasync(file)  # Only clean pages are dropped.
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _read_directly(path: str, offsets: range) -> None:

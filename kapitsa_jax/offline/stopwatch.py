@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from kapitsa_jax.engine.core import Engine
 from kapitsa_jax.engine.requests import Request, Reuse, Sampling, Token, Tokens
@@ -19,8 +20,9 @@ class Run:
 
 
 class Stopwatch:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, folder: Path | None = None) -> None:
         self.engine = engine
+        self.folder = folder  # Of the engine's disk cache.
         self._numbers = itertools.count()
 
     def fresh_salt(self) -> str:

@@ -1,6 +1,9 @@
+from pathlib import Path
+
+import psutil
 import pytest
 
-from kapitsa_jax.offline.limits import Limits
+from kapitsa_jax.offline.limits import Limits, evict_from_page_cache
 from kapitsa_jax.offline.results import Result
 from kapitsa_jax.offline.roofline import Costs, Roofline
 
@@ -32,3 +35,21 @@ def test_a_restore_is_a_share_of_its_own_tier_if_that_was_measured():
     assert ROOFLINE.restored(turn, "host", 100, 2.0).share == 0.25
     assert ROOFLINE.restored(turn, "disk", 100, 2.0).share is None
     assert ROOFLINE.restored(turn, "host", 100, -0.1) == turn
+
+
+@pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="needs Linux's I/O counters")
+def test_an_evicted_file_is_read_from_the_disk(tmp_path):
+    def bytes_from_disk():
+        before = psutil.Process().io_counters().read_bytes
+        path.read_bytes()
+        return psutil.Process().io_counters().read_bytes - before
+
+    mounts = [p for p in psutil.disk_partitions(all=True) if tmp_path.is_relative_to(p.mountpoint)]
+    if max(mounts, key=lambda mount: len(mount.mountpoint)).fstype not in ("ext4", "xfs"):
+        pytest.skip("needs a temporary folder on a plain disk")
+    path = tmp_path / "kv" / "block"
+    path.parent.mkdir()
+    path.write_bytes(b"x" * (1 << 20))
+    assert bytes_from_disk() < 1 << 20
+    evict_from_page_cache(tmp_path)
+    assert bytes_from_disk() >= 1 << 20
