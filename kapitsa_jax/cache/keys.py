@@ -6,9 +6,11 @@ from hashlib import sha256
 import numpy as np
 import numpy.typing as npt
 
+from pallas_kernels import GRID
+
 type Key = bytes
 
-BLOCK_TOKENS = 64
+BLOCK_TOKENS = GRID
 BLOCK_BYTES = 4 * BLOCK_TOKENS
 
 

@@ -5,16 +5,14 @@ time with `flags.declare_key_flag`.
 """
 
 import math
-import os
 from pathlib import Path
 
 from absl import flags
 
-from kapitsa_jax.engine.options import ModelOptions, TierOptions
+from kapitsa_jax.engine.options import ModelOptions, TierOptions, user_cache
 from kapitsa_jax.errors import StartupError
 
 _TIERS = TierOptions()
-_USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
 
 MODEL = flags.DEFINE_string("model", None, "A Hugging Face folder, a hub id or a preset.")
 REVISION = flags.DEFINE_string("revision", None, "The branch, tag or commit of a hub id.")
@@ -47,7 +45,7 @@ KERNELS = flags.DEFINE_enum(
 )
 
 CACHE_DIR = flags.DEFINE_string(
-    "cache_dir", str(_USER_CACHE / "kapitsa"), "The folder of the cache on disk."
+    "cache_dir", str(user_cache() / "kapitsa"), "The folder of the cache on disk."
 )
 DISK_CACHE_GIB = flags.DEFINE_float(
     "disk_cache_gib",

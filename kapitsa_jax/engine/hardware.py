@@ -13,6 +13,7 @@ import numpy as np
 import psutil
 
 from kapitsa_jax.engine import cuda
+from kapitsa_jax.engine.options import user_cache
 from kapitsa_jax.errors import StartupError
 
 # Left to the driver, outside JAX's allocator: kernels, CUDA graphs and libraries' workspaces.
@@ -49,8 +50,7 @@ def keep_programs() -> None:
     if jax.config.jax_compilation_cache_dir is not None:
         return
     # Programs are executed, so they stay out of the cache folder, which may be shared.
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    folder = home / "kapitsa-programs"
+    folder = user_cache().expanduser() / "kapitsa-programs"
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:

@@ -1,7 +1,13 @@
 """The settings of an engine. `None` leaves a choice to start-up."""
 
 import dataclasses
+import os
 from pathlib import Path
+
+
+def user_cache() -> Path:
+    """The user's cache folder, which may start with `~`."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
