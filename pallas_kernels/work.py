@@ -1,13 +1,15 @@
 """What every op is told about a step: its rows, and the form that computes them."""
 
 import dataclasses
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 
 from pallas_kernels import GRID
+
+MAX_RUN = 16  # Most rows of one sequence in a step that verifies drafts.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,6 +49,24 @@ class Rows(Work):
     slot: jax.Array  # int32[rows]: the row of the recurrent leaves and of `pages`.
     position: jax.Array  # int32[rows]
     pages: jax.Array  # int32[slots, pages a sequence]
+
+
+class Runs(Rows):
+    """A decode step that verifies drafts: each sequence has a run of rows, one a position.
+
+    Every row gets the bits of a plain decode step. A recurrent op takes a run's first row into
+    its state and leaves the others pending. Its `commit` is later given the same step with `count`
+    cut to the rows that were accepted, and takes those in too.
+    """
+
+    count: jax.Array  # int32[rows]: the length of the run that starts at this row, or 0.
+
+
+class Tentative(struct.PyTreeNode):
+    """What a recurrent op gives in place of its state when the step is `Runs`."""
+
+    state: Any
+    pending: jax.Array  # [rows, ...]: what `commit` needs of each row.
 
 
 class Chunks(Work):

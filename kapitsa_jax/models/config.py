@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.work import Chunks, Rows
+from pallas_kernels.work import Chunks, Rows, Runs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +63,14 @@ class Block(Protocol):
         self, params: Any, x: jax.Array, pool: jax.Array | None, fixed: Any, context: Context
     ) -> tuple[jax.Array, jax.Array | None, Any]:
         """Gives the [rows, parts, width] to add to the stream, the pool and the fixed state."""
+
+
+@runtime_checkable
+class Recurrent(Protocol):
+    """A block with fixed state. For `Runs`, its `apply` gives that state as `Tentative`."""
+
+    def commit(self, params: Any, fixed: Any, pending: jax.Array, work: Runs) -> Any:
+        """Takes the accepted drafts into the fixed state."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Models that guess the next tokens of a target model."""
