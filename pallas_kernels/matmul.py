@@ -2,9 +2,13 @@
 
 K is walked from first to last in one float32 accumulator, so tile sizes move no bit. Only
 `project_parts` in a decode step splits K, at places that depend on the weight's shape alone.
+
+The kernels take any K and N that are multiples of `GROUP`. A tile may hang over an array's edge,
+where the copy engine reads zeros and writes nothing.
 """
 
 import dataclasses
+import enum
 import math
 from typing import Any
 
@@ -21,6 +25,20 @@ from pallas_kernels.work import Work
 
 # Gate and up rows alternate in groups of this many, so that one tile holds both.
 GROUP = 64
+_DEPTH = 256  # Of the deepest tile. K is split at its multiples.
+
+
+class Finish(enum.Enum):
+    """What becomes of the float32 sums before they are rounded."""
+
+    PLAIN = enum.auto()
+    GATED = enum.auto()
+    SQUARED = enum.auto()
+
+
+def squared_relu(x: jax.Array) -> jax.Array:
+    positive = jnp.maximum(x, 0.0)
+    return positive * positive
 
 
 def interleave(gate: jax.Array, up: jax.Array) -> jax.Array:
@@ -35,13 +53,13 @@ def project(x: jax.Array, weight: jax.Array, work: Work, dtype: Any = None) -> j
     dtype = dtype or x.dtype
     if not work.form.mosaic:
         return map_tiles(lambda x: _dot(x, weight).astype(dtype), work, x)
-    return _kernel(x, weight, work, dtype, gated=False)
+    return _kernel(x, weight, work, dtype, Finish.PLAIN)
 
 
 def project_gated(x: jax.Array, weight: jax.Array, work: Work) -> jax.Array:
     """`silu(x @ gate.T) * (x @ up.T)`: [rows, k] and [2n, k] give [rows, n]."""
     if work.form.mosaic:
-        return _kernel(x, weight, work, x.dtype, gated=True)
+        return _kernel(x, weight, work, x.dtype, Finish.GATED)
     group = math.gcd(weight.shape[0] // 2, GROUP)
 
     def tile(x: jax.Array) -> jax.Array:
@@ -51,12 +69,19 @@ def project_gated(x: jax.Array, weight: jax.Array, work: Work) -> jax.Array:
     return map_tiles(tile, work, x)
 
 
+def project_squared(x: jax.Array, weight: jax.Array, work: Work) -> jax.Array:
+    """`relu(x @ weight.T) ** 2`: [rows, k] and [n, k] give [rows, n]."""
+    if work.form.mosaic:
+        return _kernel(x, weight, work, x.dtype, Finish.SQUARED)
+    return map_tiles(lambda x: squared_relu(_dot(x, weight)).astype(x.dtype), work, x)
+
+
 def project_parts(x: jax.Array, weight: jax.Array, work: Work) -> jax.Array:
     """[rows, k] and [n, k] give the [rows, parts, n] partial sums that `add_norm` takes."""
     if work.prefill or not work.form.mosaic:
         return project(x, weight, work)[:, None]
     tiles = narrow_tiles(len(x), *weight.shape, gated=False, split=True)
-    out = narrow_kernel(x, weight, work, jnp.float32, False, tiles)
+    out = narrow_kernel(x, weight, work, jnp.float32, Finish.PLAIN, tiles)
     return out.reshape(len(x), tiles.parts, -1)
 
 
@@ -69,12 +94,13 @@ def _dot(x: jax.Array, weight: jax.Array) -> jax.Array:
     return lax.optimization_barrier(product).T
 
 
-def _kernel(x: jax.Array, weight: jax.Array, work: Work, dtype: Any, gated: bool) -> jax.Array:
+def _kernel(x: jax.Array, weight: jax.Array, work: Work, dtype: Any, finish: Finish) -> jax.Array:
+    gated = finish is Finish.GATED
     if work.prefill:
         wide = wide_tiles(len(x), len(weight), gated, work.form.cores)
-        return wide_kernel(x, weight, work, dtype, gated, wide)
+        return wide_kernel(x, weight, work, dtype, finish, wide)
     narrow = narrow_tiles(len(x), *weight.shape, gated=gated, split=False)
-    return narrow_kernel(x, weight, work, dtype, gated, narrow)
+    return narrow_kernel(x, weight, work, dtype, finish, narrow)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,13 +110,14 @@ class WideTiles:
     band: int = 2048  # Rows that go through all columns together, so that they stay in L2.
 
 
-# The tiles on offer, each with its rate on an H200 relative to the best; the last is a guess.
+# The tiles on offer, each with its rate on an H200 relative to the best; the last two are guesses.
 _WIDE = {
     WideTiles(128, 256): 1.0,
     WideTiles(256, 160): 1.0,
     WideTiles(256, 128): 0.99,
     WideTiles(128, 160): 0.93,
     WideTiles(128, 128): 0.88,
+    WideTiles(128, 224): 0.97,
     WideTiles(128, 64): 0.55,
 }
 
@@ -99,23 +126,24 @@ def wide_tiles(rows: int, n: int, gated: bool, cores: int) -> WideTiles:
     """The tiles that finish soonest, counting the cores that idle in the last wave."""
 
     def time(tiles: WideTiles) -> float:
-        waves = pl.cdiv((rows // tiles.rows) * (n // tiles.columns), cores)
+        waves = pl.cdiv((rows // tiles.rows) * pl.cdiv(n, tiles.columns), cores)
         return waves * tiles.rows * tiles.columns / _WIDE[tiles]
 
     def fits(tiles: WideTiles) -> bool:
         whole_pairs = not gated or tiles.columns % (2 * GROUP) == 0
-        return rows % tiles.rows == 0 and n % tiles.columns == 0 and whole_pairs
+        return rows % tiles.rows == 0 and tiles.columns <= n and whole_pairs
 
     return min(filter(fits, _WIDE), key=time)
 
 
 def wide_kernel(
-    x: jax.Array, weight: jax.Array, work: Work, dtype: Any, gated: bool, tiles: WideTiles
+    x: jax.Array, weight: jax.Array, work: Work, dtype: Any, finish: Finish, tiles: WideTiles
 ) -> jax.Array:
     """For many rows: persistent blocks, each one warpgroup that loads and two that compute."""
     (rows, k), n = x.shape, len(weight)
+    gated = finish is Finish.GATED
     depth, half = 64, tiles.rows // 2
-    steps, across, cores = k // depth, n // tiles.columns, work.form.cores
+    steps, across, cores = k // depth, pl.cdiv(n, tiles.columns), work.form.cores
     piece = math.gcd(tiles.columns, 64)  # Columns that leave at a time.
     out_columns = tiles.columns // 2 if gated else tiles.columns
     staging = 2 * 2 * 64 * piece * jnp.dtype(dtype).itemsize
@@ -181,6 +209,8 @@ def wide_kernel(
                     value = hopper.silu(gate) * total[r : r + 64, 2 * c + GROUP : 2 * (c + GROUP)]
                 else:
                     value = total[r : r + 64, c : c + piece]
+                if finish is Finish.SQUARED:
+                    value = squared_relu(value)
                 staged = outs.at[warpgroup, count % 2]
                 plgpu.wait_smem_to_gmem(min(count, 1), wait_read_only=True)
                 staged[...] = value.astype(dtype)
@@ -207,7 +237,7 @@ def wide_kernel(
         "full": plgpu.Barrier(num_arrivals=2, num_barriers=stages),
         "empty": plgpu.Barrier(num_arrivals=2, num_barriers=stages),
     }
-    out = jax.ShapeDtypeStruct((rows, across * out_columns), dtype)
+    out = jax.ShapeDtypeStruct((rows, n // 2 if gated else n), dtype)
     kernel = hopper.launch(matmul, work.form, out, {"core": cores}, scratch, 3, f"wide_{n}x{k}")
     return kernel(work.live, x, weight)
 
@@ -216,28 +246,31 @@ def wide_kernel(
 class NarrowTiles:
     depth: int
     stages: int
+    steps: int  # Of each part.
     parts: int = 1
 
 
 def narrow_tiles(rows: int, n: int, k: int, *, gated: bool, split: bool) -> NarrowTiles:
     """Tiles that keep enough of the weight in flight to fill the memory bus."""
     parts = 1
-    while split and parts * n // GROUP < 128 and k % (2 * parts * 128) == 0:
+    while split and parts * n // GROUP < 128:
         parts *= 2
+    length = min(k, pl.cdiv(k, parts * _DEPTH) * _DEPTH)
+    parts = pl.cdiv(k, length)
     height = 2 * GROUP if gated else GROUP
-    depth = math.gcd(k // parts, 128 if gated or rows > 32 else 256)
-    # Two blocks must fit on a core.
-    stages = (hopper.SHARED_BYTES // 2 - 4 * rows * GROUP) // (2 * depth * (height + rows))
-    return NarrowTiles(depth, min(4, max(2, stages)), parts)
+    # Two blocks must fit on a core, or three if a few would otherwise be left for a second wave.
+    share = 3 if 256 < parts * n // height <= 384 else 2
+    depth = min(k, _DEPTH // 2 if gated or rows > 32 or share == 3 else _DEPTH)
+    stages = (hopper.SHARED_BYTES // share - 4 * rows * GROUP) // (2 * depth * (height + rows))
+    return NarrowTiles(depth, min(4, max(2, stages)), pl.cdiv(length, depth), parts)
 
 
 def narrow_kernel(
-    x: jax.Array, weight: jax.Array, work: Work, dtype: Any, gated: bool, tiles: NarrowTiles
+    x: jax.Array, weight: jax.Array, work: Work, dtype: Any, finish: Finish, tiles: NarrowTiles
 ) -> jax.Array:
     """For few rows: each block streams `GROUP` weight rows, as the tensor cores' left operand."""
     (rows, k), n = x.shape, len(weight)
-    height = 2 * GROUP if gated else GROUP
-    steps = k // tiles.parts // tiles.depth
+    height, steps = 2 * GROUP if finish is Finish.GATED else GROUP, tiles.steps
     stages = min(tiles.stages, steps)
 
     def matmul(x: Ref, weight: Ref, out: Ref, xs: Ref, ws: Ref, staged: Ref, full: Ref) -> None:
@@ -272,8 +305,10 @@ def narrow_kernel(
         for stage in range(stages):
             load_x(stage, stage)
         total = pl.run_scoped(multiply, plgpu.ACC((height, rows), jnp.float32))
-        if gated:
+        if finish is Finish.GATED:
             total = hopper.silu(total[:GROUP]) * total[GROUP:]
+        elif finish is Finish.SQUARED:
+            total = squared_relu(total)
         hopper.write_transposed(staged, total)
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(staged, out.at[:, block(part * (n // height) + tile, GROUP)])

@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import hopper
-from pallas_kernels.hopper import Ref
+from pallas_kernels.hopper import LANES, Ref
 from pallas_kernels.tiles import map_tiles
 from pallas_kernels.work import Work
 
@@ -48,22 +49,35 @@ def _add_norm_kernel(
     stream: jax.Array, parts: jax.Array, scale: jax.Array, work: Work, eps: float
 ) -> tuple[jax.Array, jax.Array]:
     rows, width = stream.shape
-    layout = hopper.flat_layout(width)
+    # The threads share a row in whole vectors. What is left over is a second piece, which ends
+    # with the row and so may start inside the first.
+    whole = width // (4 * LANES) * (4 * LANES) or width // LANES * LANES
+    rest = pl.cdiv(width - whole, LANES) * LANES
+    pieces = [pl.ds(start, size) for start, size in ((0, whole), (width - rest, rest)) if size]
+    overlap = whole + rest - width
+
+    def read(ref: Ref) -> list[jax.Array]:
+        return [hopper.read(ref.at[piece], hopper.flat_layout(piece.size)) for piece in pieces]
 
     def add_norm(live: Ref, stream: Ref, parts: Ref, scale: Ref, added: Ref, out: Ref) -> None:
         row = lax.axis_index("row")
-        weights = hopper.read(scale, layout)
+        weights = read(scale)
         hopper.follow(work.form)
 
         def compute() -> None:
-            total = hopper.read(stream.at[row], layout)
+            totals = read(stream.at[row])
             for part in range(parts.shape[1]):
-                total += hopper.read(parts.at[row, part], layout)
-            rounded = total.astype(stream.dtype)
-            added[row] = rounded
-            x = rounded.astype(jnp.float32)
-            factor = lax.rsqrt(jnp.sum(x * x) * (1 / width) + eps)
-            out[row] = (x * factor * weights).astype(out.dtype)
+                totals = [a + b for a, b in zip(totals, read(parts.at[row, part]), strict=True)]
+            xs = [total.astype(stream.dtype).astype(jnp.float32) for total in totals]
+            squares = [x * x for x in xs]
+            if overlap:
+                layout = hopper.flat_layout(rest)
+                column = plgpu.broadcasted_iota(jnp.int32, (rest,), 0, layout=layout)
+                squares[1] = jnp.where(column >= overlap, squares[1], 0.0)
+            factor = lax.rsqrt(sum(map(jnp.sum, squares)) * (1 / width) + eps)
+            for piece, x, weight in zip(pieces, xs, weights, strict=True):
+                added[row, piece] = x.astype(added.dtype)
+                out[row, piece] = (x * factor * weight).astype(out.dtype)
 
         # For a few rows, looking at `live` first would take longer than the dead rows do.
         if work.prefill:
