@@ -60,7 +60,9 @@ def attend(
     rotated: [rows, (query + kv) * size]. projected: [rows, any]. plane: int32[1].
     Returns [rows, query * size] and the pool.
     """
-    pool = _write(rotated, projected, pool, plane, work, heads)
+    keys = rotated[:, heads.query * heads.size :]
+    values = projected[:, (heads.query + heads.kv) * heads.size : heads.gate * heads.size]
+    pool = write_rows(pool, jnp.concatenate([keys, values], axis=1), plane, work)
     if not work.form.mosaic:
         return _attend_xla(rotated, projected, pool, plane, work, heads), pool
     if isinstance(work, Chunks):
@@ -69,22 +71,16 @@ def attend(
     return _combine_kernel(sums, weights, projected, work, heads), pool
 
 
-def _write(
-    rotated: jax.Array,
-    projected: jax.Array,
-    pool: jax.Array,
-    plane: jax.Array,
-    work: Rows | Chunks,
-    heads: Heads,
+def write_rows(
+    pool: jax.Array, new: jax.Array, plane: jax.Array | int, work: Rows | Chunks
 ) -> jax.Array:
-    rows, (pages, planes, _, size) = len(rotated), pool.shape
-    keys = rotated[:, heads.query * size :]
-    values = projected[:, (heads.query + heads.kv) * size : heads.gate * size]
-    new = lax.bitcast_convert_type(jnp.concatenate([keys, values], axis=1), pool.dtype)
+    """Stores [rows, some planes * size] at each live row's position, from `plane` on."""
+    rows, (pages, planes, _, size) = len(new), pool.shape
+    new = lax.bitcast_convert_type(new, pool.dtype)
     position = token_positions(work)
     page = work.pages[jnp.repeat(work.slot, rows // len(work.slot)), position // GRID]
     page = jnp.where(jnp.arange(rows) < work.live, page, pages)
-    tile = page[:, None] * planes + plane + jnp.arange(2 * heads.kv)
+    tile = page[:, None] * planes + plane + jnp.arange(new.shape[1] // size)
     index = tile * GRID + position[:, None] % GRID
     flat = pool.reshape(-1, size).at[index.reshape(-1)]
     return flat.set(new.reshape(-1, size), mode="drop", unique_indices=True).reshape(pool.shape)

@@ -1,6 +1,7 @@
-"""One token of Gated DeltaNet for each row: convolution, recurrence and gated norm.
+"""Gated DeltaNet token by token: convolution, recurrence and gated norm.
 
-Every sum runs within one head of one row, in an order that depends on the head's size alone.
+Every sum runs within one head of one row, in an order that depends on the head's size alone. A
+plain step and a run of drafts go through the same code, so a token gets the same bits in either.
 """
 
 from typing import Any
@@ -9,52 +10,128 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import gdn, hopper
 from pallas_kernels.gdn import TAPS, Heads, State, Weights
 from pallas_kernels.hopper import Ref, block
 from pallas_kernels.norm import rms
 from pallas_kernels.tiles import scan_tiles
-from pallas_kernels.work import Rows
+from pallas_kernels.work import Rows, Runs, Tentative, accepted_drafts, run_lengths
 
 
 def step(
     projected: jax.Array, weights: Weights, state: State, work: Rows, heads: Heads, eps: float
-) -> tuple[jax.Array, State]:
-    """projected: [rows, any]. Returns [rows, value * size] and the state."""
+) -> tuple[jax.Array, Any]:
+    """projected: [rows, any]. Returns [rows, value * size] and the state, `Tentative` in a run."""
     if work.form.mosaic:
-        return _kernel(projected, weights, state, work, heads, eps)
+        out, state, *updates = _step_kernel(projected, weights, state, work, heads, eps)
+    else:
+        first, updates = run_lengths(work) > 0, []
+        out, state = _walk(projected, weights, state, work, heads, eps, first, first)
+    return out, Tentative(state, (projected, *updates)) if isinstance(work, Runs) else state
 
-    def row(state: State, i: jax.Array, projected: jax.Array) -> tuple[State, jax.Array]:
-        slot, position = work.slot[i], work.position[i]
-        x, z = jnp.split(projected[0, : heads.b].reshape(-1, heads.size), [heads.mixed])
+
+def commit(
+    pending: Any, weights: Weights, state: State, work: Runs, heads: Heads, eps: float
+) -> State:
+    """Takes the accepted drafts into the state."""
+    if work.form.mosaic:
+        return _commit_kernel(pending[0], pending[1], state, work, heads)
+    kept = accepted_drafts(work)
+    return _walk(pending[0], weights, state, work, heads, eps, jnp.ones_like(kept), kept)[1]
+
+
+def _walk(
+    projected: jax.Array,
+    weights: Weights,
+    state: State,
+    work: Rows,
+    heads: Heads,
+    eps: float,
+    fresh: jax.Array,
+    kept: jax.Array,
+) -> tuple[jax.Array, State]:
+    """A row starts from its slot if `fresh`, else from the row before, and is stored if `kept`."""
+
+    def row(carry: Any, i: jax.Array, projected: jax.Array) -> tuple[Any, jax.Array]:
+        state, before = carry
+        held = jax.tree.map(lambda leaf: leaf[work.slot[i]], state)
+        if before is not None:
+            held = jax.tree.map(lambda own, other: jnp.where(fresh[i], own, other), held, before)
         # Read out first, or XLA would copy every slot's state to update this one.
-        ring, rec, x = lax.optimization_barrier((state.conv[slot], state.rec[slot], x))
-        window = [ring[(position + age) % TAPS] for age in range(1, TAPS)] + [x]
-        q, k, v = gdn.split(gdn.mix(window, weights.taps, heads), heads)
-        beta, log_decay = gdn.gates(projected[0, heads.b :][: 2 * heads.value], weights)
-        rec *= jnp.exp(log_decay)[:, None, None]
-        delta = (v - jnp.sum(rec * k[:, None], axis=-1)) * beta[:, None]
-        rec = lax.optimization_barrier(rec + delta[..., None] * k[:, None])
-        out = rms(jnp.sum(rec * q[:, None], axis=-1), weights.scale, eps)
-        out *= jax.nn.silu(z.astype(jnp.float32))
-        ring = jnp.where((jnp.arange(TAPS) == position % TAPS)[:, None, None], x, ring)
-        state = State(state.conv.at[slot].set(ring), state.rec.at[slot].set(rec))
-        return state, out.reshape(1, -1).astype(projected.dtype)
+        held, out = lax.optimization_barrier(
+            _token(lax.optimization_barrier(held), projected, work.position[i], weights, heads, eps)
+        )
+        slot = jnp.where(kept[i], work.slot[i], len(state.rec))
+        state = jax.tree.map(lambda leaf, new: leaf.at[slot].set(new, mode="drop"), state, held)
+        return (state, None if before is None else held), out
 
-    state, out = scan_tiles(row, state, work.live, 1, projected)
+    blank = jax.tree.map(lambda leaf: jnp.zeros_like(leaf[0]), state)
+    start = (state, blank if isinstance(work, Runs) else None)
+    (state, _), out = scan_tiles(row, start, work.live, 1, projected)
     return out, state
 
 
-def _kernel(
+def _token(
+    held: State,
+    projected: jax.Array,
+    position: jax.Array,
+    weights: Weights,
+    heads: Heads,
+    eps: float,
+) -> tuple[State, jax.Array]:
+    x, z = jnp.split(projected[0, : heads.b].reshape(-1, heads.size), [heads.mixed])
+    window = [held.conv[(position + age) % TAPS] for age in range(1, TAPS)] + [x]
+    q, k, v = gdn.split(gdn.mix(window, weights.taps, heads), heads)
+    beta, log_decay = gdn.gates(projected[0, heads.b :][: 2 * heads.value], weights)
+    rec = held.rec * jnp.exp(log_decay)[:, None, None]
+    delta = (v - jnp.sum(rec * k[:, None], axis=-1)) * beta[:, None]
+    rec = lax.optimization_barrier(rec + delta[..., None] * k[:, None])
+    out = rms(jnp.sum(rec * q[:, None], axis=-1), weights.scale, eps)
+    out *= jax.nn.silu(z.astype(jnp.float32))
+    ring = jnp.where((jnp.arange(TAPS) == position % TAPS)[:, None, None], x, held.conv)
+    return State(ring, rec), out.reshape(1, -1).astype(projected.dtype)
+
+
+def _fade(held: jax.Array, decay: jax.Array) -> jax.Array:
+    # The barrier leaves the compiler one product to fuse with the sum in `_write`, not a choice.
+    return lax.optimization_barrier(held * decay)
+
+
+def _write(held: jax.Array, delta: jax.Array, k: jax.Array) -> jax.Array:
+    return held + hopper.per_row(delta, held) * hopper.per_column(k, held)
+
+
+def _sources(head: jax.Array, heads: Heads) -> tuple[jax.Array, ...]:
+    """Where a value head's q, k and v are among the heads that are convolved."""
+    key = hopper.div(head, heads.group)
+    return key, heads.key + key, 2 * heads.key + head
+
+
+def _remember(ring: Ref, inputs: list[jax.Array], head: jax.Array, heads: Heads) -> None:
+    """Stores a token's q, k and v. The first head of a group stores those that it shares."""
+    sources = _sources(head, heads)
+    ring[sources[2]] = inputs[2].astype(ring.dtype)
+
+    @pl.when(head == sources[0] * heads.group)
+    def _() -> None:
+        for i in (0, 1):
+            ring[sources[i]] = inputs[i].astype(ring.dtype)
+
+
+def _step_kernel(
     projected: jax.Array, weights: Weights, state: State, work: Rows, heads: Heads, eps: float
-) -> tuple[jax.Array, State]:
-    """A block holds one head's matrix in registers."""
-    size = heads.size
+) -> tuple[Any, ...]:
+    """A block takes one head's matrix, in registers, through the run that starts at its row.
+
+    A run also gives each token's k, delta and decay, as f32[value, rows, 3 * size].
+    """
+    rows, size = len(projected), heads.size
     flat, matrix = hopper.flat_layout(size), hopper.row_layout(lanes=8)
 
     def gdn_step(
-        live: Ref,
+        counts: Ref,
         slots: Ref,
         positions: Ref,
         projected: Ref,
@@ -62,67 +139,134 @@ def _kernel(
         conv: Ref,
         rec: Ref,
         out: Ref,
+        *updates: Ref,
         vectors: Ref,
     ) -> None:
         row, head = lax.axis_index("row"), lax.axis_index("head")
-        key = hopper.div(head, heads.group)
-        sources = (key, heads.key + key, 2 * heads.key + head)
+        sources = _sources(head, heads)
         taps = [[hopper.read(weights.taps.at[t, s], flat) for t in range(TAPS)] for s in sources]
         rate, bias = weights.rate[head], weights.bias[head]
         scale = hopper.read(weights.scale, flat)
         hopper.follow(work.form)
-        slot, position = slots[row], positions[row]
+        count, slot, position = counts[row], slots[row], positions[row]
 
-        def unit(x: jax.Array) -> jax.Array:
-            return x * lax.rsqrt(jnp.sum(x * x) + gdn.L2_EPS)
+        def inverse_length(x: jax.Array) -> jax.Array:
+            return lax.rsqrt(jnp.sum(x * x) + gdn.L2_EPS)
 
-        @pl.when(row < live[0])
-        def _() -> None:
-            held = hopper.read(rec.at[slot, head], matrix)
-            b = projected[row, heads.b + head].astype(jnp.float32)
-            a = projected[row, heads.b + heads.value + head].astype(jnp.float32) + bias
-            z = hopper.read(projected.at[row, block(heads.mixed + head, size)], flat)
-            inputs = [hopper.read(projected.at[row, block(s, size)], flat) for s in sources]
-            mixed = []
-            for source, x, tap in zip(sources, inputs, taps, strict=True):
-                total = x * tap[-1]
-                for t in range(TAPS - 1):
-                    older = conv.at[slot, hopper.rem(position + t + 1, TAPS), source]
-                    total += hopper.read(older, flat) * tap[t]
-                mixed.append(hopper.silu(total))
-            for i, value in enumerate(mixed):
-                vectors[i] = value
+        def fetch(t: Any) -> list[jax.Array]:
+            """A token's q, k, v, z, b and a, as stored: widening would wait for the load."""
+            mine = projected.at[row + jnp.minimum(t, count - 1)]
+            columns = [block(source, size) for source in (*sources, heads.mixed + head)]
+            wide = [plgpu.load(mine.at[c], layout=flat, optimized=False) for c in columns]
+            return [*wide, mine[heads.b + head], mine[heads.b + heads.value + head]]
 
-            q = unit(hopper.read(vectors.at[0], matrix.reduce(0))) * size**-0.5
-            k = unit(hopper.read(vectors.at[1], matrix.reduce(0)))
+        def token(t: jax.Array, carry: Any) -> Any:
+            held, windows, fetched = carry
+            *newest, z, b, a = (value.astype(jnp.float32) for value in fetched)
+            fetched, a = fetch(t + 1), a + bias
+            windows = [[*window, x] for window, x in zip(windows, newest, strict=True)]
+            for i, (window, tap) in enumerate(zip(windows, taps, strict=True)):
+                total = window[-1] * tap[-1]
+                for older in range(TAPS - 1):
+                    total += window[older] * tap[older]
+                vectors[i] = hopper.silu(total)
+
+            q, k = (hopper.read(vectors.at[i], matrix.reduce(0)) for i in (0, 1))
+            shrink = inverse_length(k)
+            q, k = q * inverse_length(q) * size**-0.5, k * shrink
             v = hopper.read(vectors.at[2], matrix.reduce(1))
-            held *= jnp.exp(rate * (jnp.maximum(a, 0.0) + jnp.log(1.0 + jnp.exp(-jnp.abs(a)))))
+            decay = jnp.exp(rate * (jnp.maximum(a, 0.0) + jnp.log(1.0 + jnp.exp(-jnp.abs(a)))))
+            held = _fade(held, decay)
             delta = (v - jnp.sum(held * hopper.per_column(k, held), axis=1)) * hopper.sigmoid(b)
-            held += hopper.per_row(delta, held) * hopper.per_column(k, held)
+            held = _write(held, delta, k)
             vectors[3] = jnp.sum(held * hopper.per_column(q, held), axis=1)
-            rec[slot, head] = held
+
+            @pl.when(t == 0)
+            def _() -> None:
+                rec[slot, head] = held
+                _remember(conv.at[slot, hopper.rem(position, TAPS)], newest, head, heads)
 
             o = hopper.read(vectors.at[3], flat)
             o *= lax.rsqrt(jnp.sum(o * o) * (1 / size) + eps) * scale
-            out[row, block(head, size)] = (o * hopper.silu(z)).astype(out.dtype)
+            out[row + t, block(head, size)] = (o * hopper.silu(z)).astype(out.dtype)
+            for ref in updates:
+                vectors[2] = delta
+                kept = hopper.read(vectors.at[1], flat) * shrink, hopper.read(vectors.at[2], flat)
+                for i, value in enumerate((*kept, hopper.filled((size,), 1, flat) * decay)):
+                    ref[head, row + t, block(i, size)] = value
+            return held, [window[1:] for window in windows], fetched
 
-            def remember(i: int) -> None:
-                conv[slot, hopper.rem(position, TAPS), sources[i]] = inputs[i].astype(conv.dtype)
-
-            remember(2)
-
-            @pl.when(head == key * heads.group)
-            def _() -> None:
-                remember(0)
-                remember(1)
+        @pl.when(count > 0)
+        def _() -> None:
+            held = hopper.read(rec.at[slot, head], matrix)
+            ages = [hopper.rem(position + age, TAPS) for age in range(1, TAPS)]
+            windows = [[hopper.read(conv.at[slot, age, s], flat) for age in ages] for s in sources]
+            lax.fori_loop(0, count, token, (held, windows, fetch(0)))
 
     conv, rec = jax.new_ref(state.conv), jax.new_ref(state.rec)
-    rows = len(projected)
-    out = hopper.launch(
+    shapes = [jax.ShapeDtypeStruct((rows, heads.value * size), projected.dtype)]
+    if isinstance(work, Runs):
+        shapes.append(jax.ShapeDtypeStruct((heads.value, rows, 3 * size), jnp.float32))
+    out, *updates = hopper.launch(
         gdn_step,
         work.form,
-        jax.ShapeDtypeStruct((rows, heads.value * size), projected.dtype),
+        shapes,
         {"row": rows, "head": heads.value},
         {"vectors": hopper.plain((4, size))},
-    )(work.live, work.slot, work.position, projected, weights, conv, rec)
-    return out, State(jax.freeze(conv), jax.freeze(rec))
+    )(run_lengths(work), work.slot, work.position, projected, weights, conv, rec)
+    return out, State(jax.freeze(conv), jax.freeze(rec)), *updates
+
+
+def _commit_kernel(
+    projected: jax.Array, updates: jax.Array, state: State, work: Runs, heads: Heads
+) -> State:
+    """Repeats the step's two operations on the matrix, with the operands that the step had."""
+    rows, size = len(projected), heads.size
+    flat, matrix = hopper.flat_layout(size), hopper.row_layout(lanes=8)
+
+    def gdn_commit(
+        counts: Ref,
+        slots: Ref,
+        positions: Ref,
+        projected: Ref,
+        updates: Ref,
+        conv: Ref,
+        rec: Ref,
+    ) -> None:
+        hopper.follow(work.form)
+        row, head = lax.axis_index("row"), lax.axis_index("head")
+        count, slot, position = counts[row], slots[row], positions[row]
+
+        def fetch(t: Any) -> list[jax.Array]:
+            mine = updates.at[head, row + jnp.minimum(t, count - 1)]
+            vectors = [hopper.read(mine.at[block(i, size)], matrix.reduce(i)) for i in (0, 1)]
+            return [*vectors, mine[2 * size]]
+
+        def token(t: jax.Array, carry: Any) -> Any:
+            held, (k, delta, decay) = carry
+            fetched = fetch(t + 1)
+            return _write(_fade(held, decay), delta, k), fetched
+
+        @pl.when(count > 1)
+        def _() -> None:
+            held = hopper.read(rec.at[slot, head], matrix)
+            newest = [jnp.maximum(count - age, 0) for age in range(1, TAPS + 1)]
+            inputs = [
+                [
+                    hopper.read(projected.at[row + t, block(source, size)], flat)
+                    for source in _sources(head, heads)
+                ]
+                for t in newest
+            ]
+            rec[slot, head] = lax.fori_loop(1, count, token, (held, fetch(1)))[0]
+            for t, values in zip(newest, inputs, strict=True):
+                _remember(conv.at[slot, hopper.rem(position + t, TAPS)], values, head, heads)
+
+    conv, rec = jax.new_ref(state.conv), jax.new_ref(state.rec)
+    hopper.launch(
+        gdn_commit,
+        work.form,
+        (),
+        {"row": rows, "head": heads.value},
+    )(work.count, work.slot, work.position, projected, updates, conv, rec)
+    return State(jax.freeze(conv), jax.freeze(rec))

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jax import lax
 
 from pallas_kernels import GRID
 
@@ -66,7 +67,7 @@ class Tentative(struct.PyTreeNode):
     """What a recurrent op gives in place of its state when the step is `Runs`."""
 
     state: Any
-    pending: jax.Array  # [rows, ...]: what `commit` needs of each row.
+    pending: Any  # What `commit` needs of each row.
 
 
 class Chunks(Work):
@@ -87,3 +88,16 @@ def token_positions(work: Rows | Chunks) -> jax.Array:
     if isinstance(work, Rows):
         return work.position
     return (work.position[:, None] + jnp.arange(GRID, dtype=jnp.int32)).reshape(-1)
+
+
+def run_lengths(work: Rows) -> jax.Array:
+    """int32[rows]: the length of the run that starts at each row. A plain row is a run of 1."""
+    if isinstance(work, Runs):
+        return work.count
+    return (jnp.arange(len(work.slot)) < work.live).astype(jnp.int32)
+
+
+def accepted_drafts(work: Runs) -> jax.Array:
+    """bool[rows]: the rows that `commit` has to take in."""
+    row = jnp.arange(len(work.count))
+    return (work.count == 0) & (row < lax.cummax(row + work.count))

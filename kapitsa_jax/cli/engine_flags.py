@@ -43,6 +43,13 @@ STEP_TOKENS = flags.DEFINE_integer(
 KERNELS = flags.DEFINE_enum(
     "kernels", None, ["mosaic", "xla"], "Default: mosaic on a Hopper GPU, xla elsewhere."
 )
+DRAFTER = flags.DEFINE_string(
+    "drafter",
+    None,
+    "What guesses tokens ahead, which changes only the speed: none, ngram, mtp, or the folder or "
+    "hub id of a DFlash drafter. Default: with Mosaic kernels mtp if the model has it, else ngram; "
+    "otherwise none.",
+)
 
 CACHE_DIR = flags.DEFINE_string(
     "cache_dir", str(user_cache() / "kapitsa"), "The folder of the cache on disk."
@@ -92,6 +99,7 @@ def model_options(default_model: str | None = None) -> ModelOptions:
         max_sequences=MAX_SEQUENCES.value,
         step_tokens=STEP_TOKENS.value,
         kernels=KERNELS.value,
+        drafter=DRAFTER.value,
     )
 
 

@@ -20,6 +20,7 @@ class ModelOptions:
     max_sequences: int | None = None
     step_tokens: int | None = None
     kernels: str | None = None  # "mosaic" or "xla".
+    drafter: str | None = None  # "none", "ngram", "mtp", a folder, a hub id or a preset.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

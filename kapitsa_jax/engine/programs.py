@@ -46,8 +46,8 @@ def prefill(
         first=inputs[:, FIRST],
         sink=inputs[:, SINK],
     )
-    state, hidden = step(config, params, state, Batch(inputs[:, :GRID].reshape(-1), work))
-    return state, hidden[jnp.resize(inputs[:, PICK], (picks,))], hidden
+    state, out = step(config, params, state, Batch(inputs[:, :GRID].reshape(-1), work))
+    return state, out.hidden[jnp.resize(inputs[:, PICK], (picks,))], out.hidden
 
 
 def decode(
@@ -62,7 +62,8 @@ def decode(
     slot, position, token = jnp.unstack(inputs, axis=1)
     live = jnp.sum(slot >= 0, keepdims=True, dtype=jnp.int32)
     work = Rows(live=live, form=form, slot=jnp.maximum(slot, 0), position=position, pages=pages)
-    return step(config, params, state, Batch(jnp.where(token < 0, last[slot], token), work))
+    state, out = step(config, params, state, Batch(jnp.where(token < 0, last[slot], token), work))
+    return state, out.hidden
 
 
 def sample(

@@ -69,7 +69,7 @@ class Block(Protocol):
 class Recurrent(Protocol):
     """A block with fixed state. For `Runs`, its `apply` gives that state as `Tentative`."""
 
-    def commit(self, params: Any, fixed: Any, pending: jax.Array, work: Runs) -> Any:
+    def commit(self, params: Any, fixed: Any, pending: Any, work: Runs) -> Any:
         """Takes the accepted drafts into the fixed state."""
 
 
@@ -91,10 +91,15 @@ class Config:
     head_size: int
     frequencies: tuple[float, ...]  # Rotary: one for each pair of a head's columns.
     max_context: int
+    featured: bool = False  # A page also holds a drafter's feature of each token.
+
+    @property
+    def feature_planes(self) -> int:
+        return self.featured * -(-self.width // self.head_size)
 
     @property
     def planes(self) -> int:
-        return sum(layer.block.planes for layer in self.layers)
+        return sum(layer.block.planes for layer in self.layers) + self.feature_planes
 
     @property
     def fits_mosaic(self) -> bool:

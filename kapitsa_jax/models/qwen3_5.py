@@ -12,7 +12,7 @@ from kapitsa_jax.models import fields
 from kapitsa_jax.models.blocks import Attention, Mlp
 from kapitsa_jax.models.config import Block, Config, Context, Layer, Tensor
 from pallas_kernels import attention, gdn, gdn_conv, gdn_scan, gdn_step, matmul, norm
-from pallas_kernels.work import Chunks
+from pallas_kernels.work import Chunks, Runs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +80,9 @@ class GatedDeltaNet:
         else:
             out, fixed = gdn_step.step(projected, weights, fixed, work, heads, self.eps)
         return matmul.project_parts(out, params["out"], work), pool, fixed
+
+    def commit(self, params: Any, fixed: gdn.State, pending: Any, work: Runs) -> gdn.State:
+        return gdn_step.commit(pending, params["gdn"], fixed, work, self.heads, self.eps)
 
 
 def configure(given: Mapping[str, Any]) -> Config:

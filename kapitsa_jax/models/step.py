@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from kapitsa_jax.models.config import Block, Config, Context
+from kapitsa_jax.models.config import Block, Config, Context, Recurrent
 from pallas_kernels import GRID, matmul, norm, rotary
-from pallas_kernels.work import Chunks, Form, Rows, Work, token_positions
+from pallas_kernels.work import Chunks, Form, Rows, Runs, Tentative, Work, token_positions
 
 
 class Params(struct.PyTreeNode):
@@ -30,21 +30,29 @@ class Batch(struct.PyTreeNode):
     work: Rows | Chunks
 
 
+class Outputs(struct.PyTreeNode):
+    hidden: jax.Array  # [rows, width], for `logits`.
+    tapped: tuple[jax.Array, ...]  # [rows, width]: the residual stream at each tap.
+    pending: tuple[Any, ...]  # For each block, what `commit` needs after a step of `Runs`.
+
+
 def state_shapes(config: Config, form: Form, dtype: jnp.dtype, pages: int, rows: int) -> State:
     shape = (pages, config.planes, GRID, config.head_size)
     pool: Any = jax.ShapeDtypeStruct(shape, form.storage(dtype))
     return State(pool, tuple(layer.block.fixed_state(rows, dtype) for layer in config.layers))
 
 
-def step(config: Config, params: Params, state: State, batch: Batch) -> tuple[State, jax.Array]:
-    """Runs a prefill or a decode step. Gives the new state and the [rows, width] for `logits`."""
+def step(
+    config: Config, params: Params, state: State, batch: Batch, taps: tuple[int, ...] = ()
+) -> tuple[State, Outputs]:
+    """Runs a prefill or a decode step. Tap n is the stream after n of the config's layers."""
     work = batch.work
     frequencies = np.zeros(config.head_size // 2, np.float32)
     frequencies[: len(config.frequencies)] = config.frequencies
     cos, sin = rotary.angles(token_positions(work), jnp.asarray(frequencies), work)
     stream = params.embedding[batch.tokens]
     parts = jnp.zeros_like(stream)[:, None]
-    pool, fixed, plane = state.pool, [], 0
+    pool, fixed, pending, streams, plane = state.pool, [], [], [], 0
     for layer, scale, weights, held in zip(
         config.layers, params.norms[:-1], params.blocks, state.fixed, strict=True
     ):
@@ -55,10 +63,26 @@ def step(config: Config, params: Params, state: State, batch: Batch) -> tuple[St
             block, weights, x, pool if block.planes else None, held, context
         )
         pool = written if block.planes else pool
-        fixed.append(held)
+        held = held if isinstance(held, Tentative) else Tentative(held, None)
+        fixed.append(held.state)
+        pending.append(held.pending)
+        streams.append(stream)
         plane += block.planes
-    _, hidden = _add_norm(stream, parts, params.norms[-1], work, config.eps)
-    return State(pool, tuple(fixed)), hidden
+    stream, hidden = _add_norm(stream, parts, params.norms[-1], work, config.eps)
+    tapped = tuple([*streams, stream][tap] for tap in taps)
+    return State(pool, tuple(fixed)), Outputs(hidden, tapped, tuple(pending))
+
+
+def commit(
+    config: Config, params: Params, state: State, pending: tuple[Any, ...], work: Runs
+) -> State:
+    """Takes the accepted drafts of a step of `Runs` into the fixed state."""
+    each = zip(config.layers, params.blocks, state.fixed, pending, strict=True)
+    fixed = (
+        held if updates is None else _commit(layer.block, weights, held, updates, work)
+        for layer, weights, held, updates in each
+    )
+    return state.replace(fixed=tuple(fixed))
 
 
 def logits(config: Config, head: jax.Array, hidden: jax.Array, work: Work) -> jax.Array:
@@ -77,3 +101,8 @@ _add_norm = jax.jit(norm.add_norm, static_argnums=4)
 @functools.partial(jax.jit, static_argnums=0)
 def _apply(block: Block, *arguments: Any) -> Any:
     return block.apply(*arguments)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _commit(block: Recurrent, *arguments: Any) -> Any:
+    return block.commit(*arguments)

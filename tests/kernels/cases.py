@@ -6,7 +6,7 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels import GRID, attention, gdn, gdn_conv, gdn_scan, gdn_step, matmul, norm, rotary
-from pallas_kernels.work import Chunks, Form, Rows
+from pallas_kernels.work import Chunks, Form, Rows, Runs
 
 BF16 = jnp.bfloat16
 GDN = gdn.Heads(key=4, value=8, size=128)
@@ -183,3 +183,28 @@ def recur(form):
     projected, weights, state = gdn_inputs(8, 3, valid_slots=3)
     out, state = gdn_step.step(projected, weights, state, rows(form), GDN, 1e-6)
     return out[:3], state.conv[:3], state.rec[:3]
+
+
+def runs(form):
+    """Three runs; the last ends with the rows."""
+    return Runs(
+        live=ints(20),
+        form=form,
+        slot=ints(*[2] * 3, 0, *[1] * 16, *[0] * 4),
+        position=ints(126, 127, 128, 5, *range(1140, 1156), *[0] * 4),
+        pages=page_table(),
+        count=ints(3, 0, 0, 1, 16, *[0] * 19),
+    )
+
+
+def cut(work):
+    """Accepts 1, 0 and 6 drafts."""
+    return work.replace(count=ints(2, 0, 0, 1, 7, *[0] * 19))
+
+
+@case(decode=())
+def recur_runs(form):
+    projected, weights, state = gdn_inputs(24, 20, valid_slots=3)
+    out, held = gdn_step.step(projected, weights, state, runs(form), GDN, 1e-6)
+    state = gdn_step.commit(held.pending, weights, held.state, cut(runs(form)), GDN, 1e-6)
+    return out[:20], state.conv[:3], state.rec[:3]
