@@ -50,30 +50,17 @@ def interleave(gate: jax.Array, up: jax.Array) -> jax.Array:
 
 def project(x: jax.Array, weight: jax.Array, work: Work, dtype: Any = None) -> jax.Array:
     """[rows, k] and [n, k] give [rows, n], in the type of `x` unless told."""
-    dtype = dtype or x.dtype
-    if not work.form.mosaic:
-        return map_tiles(lambda x: _dot(x, weight).astype(dtype), work, x)
-    return _kernel(x, weight, work, dtype, Finish.PLAIN)
+    return _project(x, weight, work, dtype or x.dtype, Finish.PLAIN)
 
 
 def project_gated(x: jax.Array, weight: jax.Array, work: Work) -> jax.Array:
     """`silu(x @ gate.T) * (x @ up.T)`: [rows, k] and [2n, k] give [rows, n]."""
-    if work.form.mosaic:
-        return _kernel(x, weight, work, x.dtype, Finish.GATED)
-    group = math.gcd(weight.shape[0] // 2, GROUP)
-
-    def tile(x: jax.Array) -> jax.Array:
-        gate, up = jnp.unstack(_dot(x, weight).reshape(len(x), -1, 2, group), axis=2)
-        return (jax.nn.silu(gate) * up).reshape(len(x), -1).astype(x.dtype)
-
-    return map_tiles(tile, work, x)
+    return _project(x, weight, work, x.dtype, Finish.GATED)
 
 
 def project_squared(x: jax.Array, weight: jax.Array, work: Work) -> jax.Array:
     """`relu(x @ weight.T) ** 2`: [rows, k] and [n, k] give [rows, n]."""
-    if work.form.mosaic:
-        return _kernel(x, weight, work, x.dtype, Finish.SQUARED)
-    return map_tiles(lambda x: squared_relu(_dot(x, weight)).astype(x.dtype), work, x)
+    return _project(x, weight, work, x.dtype, Finish.SQUARED)
 
 
 def project_parts(x: jax.Array, weight: jax.Array, work: Work) -> jax.Array:
@@ -85,6 +72,16 @@ def project_parts(x: jax.Array, weight: jax.Array, work: Work) -> jax.Array:
     return out.reshape(len(x), tiles.parts, -1)
 
 
+def project_tile(x: jax.Array, weight: jax.Array, finish: Finish) -> jax.Array:
+    """The XLA form of one tile, in float32."""
+    total = _dot(x, weight)
+    if finish is Finish.GATED:
+        group = math.gcd(weight.shape[0] // 2, GROUP)
+        gate, up = jnp.unstack(total.reshape(len(x), -1, 2, group), axis=2)
+        return (jax.nn.silu(gate) * up).reshape(len(x), -1)
+    return squared_relu(total) if finish is Finish.SQUARED else total
+
+
 def _dot(x: jax.Array, weight: jax.Array) -> jax.Array:
     if len(x) == 1 and x.shape[1] >= 1024 and x.dtype == jnp.float32:
         return jnp.sum(weight * x, axis=1)[None]  # On a CPU, twice as fast as XLA's own choice.
@@ -94,7 +91,9 @@ def _dot(x: jax.Array, weight: jax.Array) -> jax.Array:
     return lax.optimization_barrier(product).T
 
 
-def _kernel(x: jax.Array, weight: jax.Array, work: Work, dtype: Any, finish: Finish) -> jax.Array:
+def _project(x: jax.Array, weight: jax.Array, work: Work, dtype: Any, finish: Finish) -> jax.Array:
+    if not work.form.mosaic:
+        return map_tiles(lambda x: project_tile(x, weight, finish).astype(dtype), work, x)
     gated = finish is Finish.GATED
     if work.prefill:
         wide = wide_tiles(len(x), len(weight), gated, work.form.cores)
@@ -137,10 +136,19 @@ def wide_tiles(rows: int, n: int, gated: bool, cores: int) -> WideTiles:
 
 
 def wide_kernel(
-    x: jax.Array, weight: jax.Array, work: Work, dtype: Any, finish: Finish, tiles: WideTiles
+    x: jax.Array,
+    weight: jax.Array,
+    work: Work,
+    dtype: Any,
+    finish: Finish,
+    tiles: WideTiles,
+    owner: jax.Array | None = None,
 ) -> jax.Array:
-    """For many rows: persistent blocks, each one warpgroup that loads and two that compute."""
-    (rows, k), n = x.shape, len(weight)
+    """For many rows: persistent blocks, each one warpgroup that loads and two that compute.
+
+    With `owner`, the weight is a stack, and tile `i` of rows is multiplied by `weight[owner[i]]`.
+    """
+    (rows, k), n = x.shape, weight.shape[-2]
     gated = finish is Finish.GATED
     depth, half = 64, tiles.rows // 2
     steps, across, cores = k // depth, pl.cdiv(n, tiles.columns), work.form.cores
@@ -151,8 +159,9 @@ def wide_kernel(
     band = tiles.band // tiles.rows
 
     def matmul(
-        live: Ref, x: Ref, weight: Ref, out: Ref, xs: Ref, ws: Ref, outs: Ref, full: Ref, empty: Ref
+        given: tuple[Ref, ...], out: Ref, xs: Ref, ws: Ref, outs: Ref, full: Ref, empty: Ref
     ) -> None:
+        live, x, weight, *owners = given
         hopper.follow(work.form)
         core, warpgroup = lax.axis_index("core"), lax.axis_index("warpgroup")
         down = hopper.div(live[0] + (tiles.rows - 1), tiles.rows)
@@ -166,13 +175,14 @@ def wide_kernel(
 
         def load(turn: jax.Array) -> None:
             i, j = place(turn)
+            matrix = weight.at[owners[0][i]] if owners else weight
 
             @pl.loop(0, steps)
             def _(step: jax.Array) -> None:
                 stage = hopper.await_room(empty, turn * steps + step, stages)
                 for source, to in (
                     (x.at[block(i, tiles.rows), block(step, depth)], xs),
-                    (weight.at[block(j, tiles.columns), block(step, depth)], ws),
+                    (matrix.at[block(j, tiles.columns), block(step, depth)], ws),
                 ):
                     plgpu.copy_gmem_to_smem(source, to.at[stage], full.at[stage])
 
@@ -239,7 +249,7 @@ def wide_kernel(
     }
     out = jax.ShapeDtypeStruct((rows, n // 2 if gated else n), dtype)
     kernel = hopper.launch(matmul, work.form, out, {"core": cores}, scratch, 3, f"wide_{n}x{k}")
-    return kernel(work.live, x, weight)
+    return kernel((work.live, x, weight) if owner is None else (work.live, x, weight, owner))
 
 
 @dataclasses.dataclass(frozen=True)

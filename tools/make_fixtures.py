@@ -79,6 +79,17 @@ QWEN_WRAPPED = {
         "num_position_embeddings": 16,
     },
 }
+EXPERTS = {
+    "model_type": "qwen3_5_moe_text",
+    "num_hidden_layers": 2,
+    "full_attention_interval": 2,
+    "num_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 48,
+}
+QWEN_MOE_TEXT = QWEN_WRAPPED["text_config"] | EXPERTS
+QWEN_MOE_WRAPPED = QWEN_WRAPPED | {"model_type": "qwen3_5_moe", "text_config": QWEN_MOE_TEXT}
 LLAMA = {
     "model_type": "llama",
     "vocab_size": 512,
@@ -104,6 +115,8 @@ LLAMA = {
 TINY = {
     "qwen3.5-text": (QWEN_TEXT, "1GB"),
     "qwen3.5-wrapped": (QWEN_WRAPPED, "500KB"),
+    "qwen3.5-moe-split": (QWEN_MOE_TEXT, "1GB"),
+    "qwen3.5-moe-fused": (QWEN_MOE_WRAPPED, "1GB"),
     "llama": (LLAMA, "1GB"),
 }
 
@@ -195,7 +208,9 @@ def write_checkpoint(
     vocab_size = model.config.get_text_config().vocab_size
     write_reference(model, np.random.default_rng(0).integers(vocab_size, size=length), folder)
     model.config.get_text_config().dtype = torch.bfloat16
-    model.save_pretrained(folder, max_shard_size=shard)
+    # By default transformers cuts its fused experts apart; Qwen publishes them fused.
+    split = settings["model_type"] != "qwen3_5_moe"
+    model.save_pretrained(folder, max_shard_size=shard, save_original_format=split)
 
 
 def write_fixtures(output: Path, device: str) -> None:

@@ -12,6 +12,7 @@ import safetensors
 from kapitsa_jax.errors import StartupError
 from kapitsa_jax.models.config import Config, Tensor
 from kapitsa_jax.models.source import read_json
+from kapitsa_jax.models.stacks import with_stacks
 
 EMBEDDING = "embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -26,7 +27,7 @@ class Checkpoint:
         self._folder = folder
         files = {name: file for file in map(_open, _shards(folder)) for name in file.keys()}  # noqa: SIM118
         self._root = next((root for root in _ROOTS if root + EMBEDDING in files), _ROOTS[-1])
-        self._files = files
+        self._files = with_stacks(files)
 
     def fit(self, config: Config) -> Config:
         """As in transformers, a head that the files hold is used even if the config ties it."""

@@ -1,7 +1,7 @@
 """The supported families, by the `model_type` of their config.json."""
 
 from kapitsa_jax.errors import StartupError
-from kapitsa_jax.models import llama, qwen3_5
+from kapitsa_jax.models import llama, qwen3_5, qwen3_5_moe
 from kapitsa_jax.models.config import Config
 from kapitsa_jax.models.source import Source
 
@@ -9,6 +9,8 @@ FAMILIES = {
     "llama": llama.configure,
     "qwen3_5": qwen3_5.configure,
     "qwen3_5_text": qwen3_5.configure,
+    "qwen3_5_moe": qwen3_5_moe.configure,
+    "qwen3_5_moe_text": qwen3_5_moe.configure,
 }
 
 

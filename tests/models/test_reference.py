@@ -23,12 +23,17 @@ MODELS = {name: FIXTURES / name for name in ("qwen3.5-text", "qwen3.5-wrapped", 
 MODELS["smollm2"] = FIXTURES / "smollm2-135m"
 if "KAPITSA_REFERENCE" in os.environ:
     MODELS["given"] = Path(os.environ["KAPITSA_REFERENCE"])
+MOE = {name: FIXTURES / name for name in ("qwen3.5-moe-fused", "qwen3.5-moe-split")}
+if os.environ.get("KAPITSA_FULL_TESTS"):
+    MODELS |= MOE
+# test_experts.py shows that the other layout loads as the same weights.
+FLOAT32_MODELS = MODELS | {"qwen3.5-moe-fused": MOE["qwen3.5-moe-fused"]}
 LENGTHS = (1, 2, 63, 64, 65, 127, 128, 129, 257)
 
 
 @functools.lru_cache(maxsize=1)
 def open_runner(name, dtype):
-    model = str(MODELS[name])
+    model = str(FLOAT32_MODELS[name])
     if name == "smollm2":
         model = SMOLLM2
         try:
@@ -80,9 +85,10 @@ def rms(values):
     return float(np.sqrt(np.mean(np.square(values))))
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", FLOAT32_MODELS)
 def test_float32_matches_within_2e_3(name):
-    runner, reference = open_runner(name, "float32"), dict(np.load(MODELS[name] / "reference.npz"))
+    runner = open_runner(name, "float32")
+    reference = dict(np.load(FLOAT32_MODELS[name] / "reference.npz"))
     tokens = reference["tokens"]
     steps = prefill(runner, tokens, len(tokens) - 1, scored=True)
     scores = [score for step in steps for score in step.scores]

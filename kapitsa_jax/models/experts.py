@@ -1,0 +1,111 @@
+"""A mixture of experts: a router, the experts that it chooses among, and a shared one."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from kapitsa_jax.errors import StartupError
+from kapitsa_jax.models.config import Context, Tensor
+from pallas_kernels import experts, matmul, router
+from pallas_kernels.router import Routing
+
+_BIAS = "gate.e_score_correction_bias"
+
+
+@dataclasses.dataclass(frozen=True)
+class Experts:
+    """The shared expert is cut into experts of the routed size, which every token takes."""
+
+    width: int
+    inner: int
+    shared_inner: int
+    routed: Routing
+    gated: bool  # Qwen's: gated SiLU, and a gate on the shared expert. Else Nemotron's relu^2.
+
+    planes = 0
+
+    def __post_init__(self) -> None:
+        routed = self.routed
+        size, odd = divmod(routed.experts, routed.groups)
+        if odd or routed.kept_groups > routed.groups or (size < 2 and routed.groups > 1):
+            raise StartupError(
+                f"config.json keeps {routed.kept_groups} of {routed.groups} groups, "
+                f"which {routed.experts} experts cannot form."
+            )
+        if routed.chosen > size * routed.kept_groups:
+            raise StartupError(
+                f"config.json has num_experts_per_tok={routed.chosen}, "
+                f"but only {size * routed.kept_groups} experts can be chosen."
+            )
+
+    @property
+    def routing(self) -> Routing:
+        shared = -(-self.shared_inner // self.inner)
+        return dataclasses.replace(self.routed, shared=shared, shared_gate=self.gated)
+
+    @property
+    def fits_mosaic(self) -> bool:
+        return False
+
+    def tensors(self) -> dict[str, Tensor]:
+        def stack(outputs: int, inputs: int) -> Tensor:
+            shape = (self.routed.experts, outputs, inputs)
+            return dataclasses.replace(Tensor.linear(outputs, inputs), shape=shape)
+
+        up, shared = self._names
+        tensors = {
+            "gate.weight": Tensor.linear(self.routed.experts, self.width),
+            up: stack((1 + self.gated) * self.inner, self.width),
+            "experts.down_proj": stack(self.width, self.inner),
+            f"{shared}.up_proj.weight": Tensor.linear(self.shared_inner, self.width),
+            f"{shared}.down_proj.weight": Tensor.linear(self.width, self.shared_inner),
+        }
+        if self.gated:
+            tensors[f"{shared}.gate_proj.weight"] = Tensor.linear(self.shared_inner, self.width)
+            tensors["shared_expert_gate.weight"] = Tensor.linear(1, self.width)
+        if self.routed.sigmoid:
+            tensors[_BIAS] = Tensor((self.routed.experts,), -0.05, 0.05)
+        return tensors
+
+    @property
+    def _names(self) -> tuple[str, str]:
+        """Of the stacked first matrices, and of the shared expert."""
+        if self.gated:
+            return "experts.gate_up_proj", "shared_expert"
+        return "experts.up_proj", "shared_experts"
+
+    def pack(self, tensors: Mapping[str, jax.Array], dtype: jnp.dtype) -> Any:
+        routing, (up_name, shared) = self.routing, self._names
+
+        def cut(name: str, axis: int) -> jax.Array:
+            """The shared expert's matrix as a stack. Padding with zeros adds nothing."""
+            matrix = jnp.moveaxis(tensors[f"{shared}.{name}.weight"], axis, 0)
+            matrix = jnp.pad(matrix, ((0, -len(matrix) % self.inner), (0, 0)))
+            return jnp.moveaxis(matrix.reshape(-1, self.inner, self.width), 1, axis + 1)
+
+        up, shared_up, gate = tensors[up_name], cut("up_proj", 0), tensors["gate.weight"]
+        if self.gated:
+            up = jax.vmap(matmul.interleave)(*jnp.split(up, 2, axis=1))
+            shared_up = jax.vmap(matmul.interleave)(cut("gate_proj", 0), shared_up)
+            gate = jnp.concatenate([gate, tensors["shared_expert_gate.weight"]])
+        bias = tensors[_BIAS].astype(jnp.float32) if routing.sigmoid else jnp.zeros(0, jnp.float32)
+        return {
+            "router": jnp.pad(gate, ((0, routing.columns - len(gate)), (0, 0))).astype(dtype),
+            "bias": jnp.pad(bias, (0, routing.columns - len(bias))),
+            "experts": experts.Weights(
+                jnp.concatenate([up, shared_up]).astype(dtype),
+                jnp.concatenate([tensors["experts.down_proj"], cut("down_proj", 1)]).astype(dtype),
+            ),
+        }
+
+    def fixed_state(self, rows: int, dtype: jnp.dtype) -> None:
+        return None
+
+    def apply(
+        self, params: Any, x: jax.Array, pool: jax.Array | None, fixed: None, context: Context
+    ) -> tuple[jax.Array, jax.Array | None, None]:
+        routes = router.route(x, params["router"], params["bias"], context.work, self.routing)
+        return experts.mix(x, routes, params["experts"], context.work), pool, fixed
