@@ -1,5 +1,6 @@
 """A folder of safetensors files, checked against a config before any tensor is read."""
 
+import copy
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
@@ -32,6 +33,15 @@ class Checkpoint:
     def fit(self, config: Config) -> Config:
         """As in transformers, a head that the files hold is used even if the config ties it."""
         return dataclasses.replace(config, tied=config.tied and HEAD not in self._files)
+
+    def under(self, root: str) -> "Checkpoint":
+        """The same files, with names below another root."""
+        other = copy.copy(self)
+        other._root = root
+        return other
+
+    def __contains__(self, name: str) -> bool:
+        return self._full(name) in self._files
 
     def check(self, tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in tensors.items():

@@ -25,8 +25,8 @@ class Source:
         return self.config.get("text_config") or self.config
 
 
-def preset_names() -> list[str]:
-    return sorted(path.stem for path in PRESETS.glob("*.json"))
+def preset_names(presets: Path = PRESETS) -> list[str]:
+    return sorted(path.stem for path in presets.glob("*.json"))
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -42,22 +42,22 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def find_source(model: str, revision: str | None = None) -> Source:
+def find_source(model: str, revision: str | None = None, presets: Path = PRESETS) -> Source:
     """Looks for a folder, then a preset, then a hub id, which it downloads."""
     folder = Path(model).expanduser()
-    is_preset = model.lower() in preset_names()
+    is_preset = model.lower() in preset_names(presets)
     if revision is not None and (folder.exists() or is_preset):
         raise StartupError(f"--revision applies to a hub id, and {model} is not one.")
     if folder.is_file():
         raise StartupError(f"{model} is a file; give the folder that holds config.json.")
     if not folder.is_dir():
         if is_preset:
-            return Source(model, read_json(PRESETS / f"{model.lower()}.json"), None)
-        folder = _download(model, revision)
+            return Source(model, read_json(presets / f"{model.lower()}.json"), None)
+        folder = _download(model, revision, presets)
     return Source(model, read_json(folder / "config.json"), folder)
 
 
-def _download(model: str, revision: str | None) -> Path:
+def _download(model: str, revision: str | None, presets: Path) -> Path:
     try:
         return Path(
             huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=_HUB_FILES)
@@ -65,6 +65,6 @@ def _download(model: str, revision: str | None) -> Path:
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise StartupError(
-            f"{model} is no folder and no preset ({', '.join(preset_names())}), "
+            f"{model} is no folder and no preset ({', '.join(preset_names(presets))}), "
             f"and the hub did not supply it: {reason}"
         ) from error

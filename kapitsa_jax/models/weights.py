@@ -6,9 +6,9 @@ import functools
 import hashlib
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ import numpy as np
 import tqdm
 
 from kapitsa_jax.models.checkpoint import EMBEDDING, HEAD, Checkpoint
-from kapitsa_jax.models.config import Block, Config, Tensor
+from kapitsa_jax.models.config import Config, Tensor
 from kapitsa_jax.models.step import Params
 from pallas_kernels import matmul
 
@@ -40,7 +40,7 @@ class _Table:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Norm:
+class Norm:
     width: int
     offset: float
 
@@ -51,12 +51,20 @@ class _Norm:
         return tensors[""].astype(jnp.float32) + self.offset
 
 
-type _Part = Block | _Table | _Norm
+class Part(Protocol):
+    """Tensors that are packed together, such as a block's."""
+
+    def tensors(self) -> dict[str, Tensor]: ...
+
+    def pack(self, tensors: Mapping[str, jax.Array], dtype: jnp.dtype) -> Any: ...
 
 
-def _parts(config: Config) -> Iterator[tuple[str, _Part]]:
+type Parts = Sequence[tuple[str, Part]]  # Each with the prefix of its tensors.
+
+
+def _parts(config: Config) -> Iterator[tuple[str, Part]]:
     """Each piece that is packed on its own, with the prefix of its tensors."""
-    table, norm = _Table(config.vocab_size, config.width), _Norm(config.width, config.norm_offset)
+    table, norm = _Table(config.vocab_size, config.width), Norm(config.width, config.norm_offset)
     yield EMBEDDING, table
     if not config.tied:
         yield HEAD, table
@@ -76,20 +84,22 @@ def _assemble(config: Config, packed: Mapping[str, Any]) -> Params:
 
 
 def published_tensors(config: Config) -> dict[str, Tensor]:
+    return tensors_of(list(_parts(config)))
+
+
+def tensors_of(parts: Parts) -> dict[str, Tensor]:
     return {
-        prefix + name: tensor
-        for prefix, part in _parts(config)
-        for name, tensor in part.tensors().items()
+        prefix + name: tensor for prefix, part in parts for name, tensor in part.tensors().items()
     }
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _pack(part: _Part, dtype: jnp.dtype, tensors: Mapping[str, jax.Array]) -> Any:
+def _pack(part: Part, dtype: jnp.dtype, tensors: Mapping[str, jax.Array]) -> Any:
     return part.pack(tensors, dtype)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _draw(part: _Part, dtype: jnp.dtype, seed: jax.Array) -> Any:
+def _draw(part: Part, dtype: jnp.dtype, seed: jax.Array) -> Any:
     key, tensors = jax.random.key(seed), {}
     for i, (name, t) in enumerate(part.tensors().items()):
         drawn = jax.random.uniform(jax.random.fold_in(key, i), t.shape, jnp.float32, t.low, t.high)
@@ -98,8 +108,11 @@ def _draw(part: _Part, dtype: jnp.dtype, seed: jax.Array) -> Any:
 
 
 def random_params(config: Config, dtype: jnp.dtype) -> Params:
-    packed = {prefix: _draw(part, dtype, i) for i, (prefix, part) in enumerate(_parts(config))}
-    return _assemble(config, packed)
+    return _assemble(config, random_parts(list(_parts(config)), dtype))
+
+
+def random_parts(parts: Parts, dtype: jnp.dtype) -> dict[str, Any]:
+    return {prefix: _draw(part, dtype, i) for i, (prefix, part) in enumerate(parts)}
 
 
 def param_shapes(config: Config, dtype: jnp.dtype) -> Params:
@@ -107,20 +120,27 @@ def param_shapes(config: Config, dtype: jnp.dtype) -> Params:
 
 
 def load_params(config: Config, dtype: jnp.dtype, checkpoint: Checkpoint) -> tuple[Params, bytes]:
+    packed, content = load_parts(list(_parts(config)), dtype, checkpoint)
+    return _assemble(config, packed), content
+
+
+def load_parts(
+    parts: Parts, dtype: jnp.dtype, checkpoint: Checkpoint
+) -> tuple[dict[str, Any], bytes]:
     """Streams the weights to the device. Also gives a hash of them, computed meanwhile."""
-    total = sum(math.prod(tensor.shape) for tensor in published_tensors(config).values())
+    total = sum(math.prod(tensor.shape) for tensor in tensors_of(parts).values())
     packed: dict[str, Any] = {}
     with (
         _Hasher() as hasher,
         tqdm.tqdm(desc="Loading weights", total=total, unit=" weights", unit_scale=True) as bar,
     ):
         previous = None
-        for prefix, part in _parts(config):
+        for prefix, part in parts:
             tensors = {name: hasher.add(checkpoint.read(prefix + name)) for name in part.tensors()}
             jax.block_until_ready(previous)  # Unpacked copies must not pile up on the device.
             previous = packed[prefix] = _pack(part, dtype, tensors)
             bar.update(sum(tensor.size for tensor in tensors.values()))
-        return _assemble(config, packed), hasher.digest()
+        return packed, hasher.digest()
 
 
 class _Hasher(ThreadPoolExecutor):

@@ -1,0 +1,287 @@
+"""A drafter's attention: a block of a few tokens over a ring of the latest positions, and itself.
+
+The ring is [slots, planes, window, size], and position p lies in row `p % window`. The first half
+of the planes are keys, the second half their values. A row that was never written adds exactly
+nothing, whatever it holds. The order of the sums depends on the shapes, so unlike the other ops
+this one may give a sequence other bits in a larger batch.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import GRID, hopper
+from pallas_kernels.attention import Heads
+from pallas_kernels.hopper import WGMMA, Ref, block
+from pallas_kernels.tiles import EXACT, scan_tiles
+from pallas_kernels.work import MAX_RUN, Work
+
+_TEAM = 64 // MAX_RUN  # Query heads whose blocks fill one tile of the tensor cores.
+_MOST_SPLITS = 8
+_FLOOR = -1e30  # Below any score, yet finite: a query may see no key of a page.
+
+
+class Blocks(Work):
+    """Sequences, of which the first `live` count. Each one's ring ends where its block starts."""
+
+    slot: jax.Array  # int32[sequences]
+    end: jax.Array  # int32[sequences]
+
+
+def sight(plane: int, own: Any, *, causal: bool = False, reach: int | None = None) -> jax.Array:
+    """What a layer's queries see, as data, so that all layers share one kernel.
+
+    They see the ring's keys from `plane` on and the first `own` keys of their block, as far as
+    these are less than `reach` positions away.
+    """
+    reach = reach or 1 << 30
+    return jnp.array([plane, own, -1 if causal else -reach, reach], jnp.int32)
+
+
+def write(ring: jax.Array, new: jax.Array, work: Blocks) -> jax.Array:
+    """Stores [sequences, length, planes * size]: the positions just before each `end`."""
+    slots, planes, window, size = ring.shape
+    new = lax.bitcast_convert_type(new[:, -window:], ring.dtype)
+    position = work.end[:, None] + jnp.arange(-new.shape[1], 0)
+    wanted = (jnp.arange(len(new)) < work.live)[:, None] & (position >= 0)
+    first = jnp.where(wanted, work.slot[:, None], slots) * planes
+    index = (first[..., None] + jnp.arange(planes)) * window + position[..., None] % window
+    flat = ring.reshape(-1, size).at[index.reshape(-1)]
+    return flat.set(new.reshape(-1, size), mode="drop", unique_indices=True).reshape(ring.shape)
+
+
+def attend(
+    rotated: jax.Array,
+    projected: jax.Array,
+    ring: jax.Array,
+    sight: jax.Array,
+    work: Blocks,
+    heads: Heads,
+) -> jax.Array:
+    """Gives [sequences, height, query * size], for a height of at most `MAX_RUN`.
+
+    rotated: [sequences, height, (query + kv) * size]. projected: [sequences, height, any].
+    """
+    if not work.form.mosaic:
+        return _attend_xla(rotated, projected, ring, sight, work, heads)
+    sequences, height, _ = rotated.shape
+    rotated, projected = (
+        jnp.pad(x, ((0, 0), (0, MAX_RUN - height), (0, 0))).reshape(sequences * MAX_RUN, -1)
+        for x in (rotated, projected)
+    )
+    means, weights = _split_kernel(rotated, projected, ring, sight, work, heads)
+    out = _combine_kernel(means, weights, projected, work, heads)
+    return out.reshape(sequences, MAX_RUN, -1)[:, :height]
+
+
+def _attend_xla(
+    rotated: jax.Array,
+    projected: jax.Array,
+    ring: jax.Array,
+    sight: jax.Array,
+    work: Blocks,
+    heads: Heads,
+) -> jax.Array:
+    (_, planes, window, size), height, dtype = ring.shape, rotated.shape[1], rotated.dtype
+    span = math.gcd(window, work.form.key_pages * GRID)
+    plane, own, ahead, behind = sight
+    place = jnp.tile(jnp.arange(height), heads.group)[:, None]
+
+    def dot(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
+        return jnp.einsum(spec, a, b, precision=EXACT, preferred_element_type=jnp.float32)
+
+    def sequence(_: None, i: jax.Array, *rows: jax.Array) -> Any:
+        rotated, projected = (x.reshape(height, -1, size).swapaxes(0, 1) for x in rows)
+        q, end = rotated[: heads.query].reshape(heads.kv, -1, size), work.end[i]
+
+        def add(carry: Any, k: jax.Array, v: jax.Array, back: jax.Array, held: jax.Array) -> Any:
+            top, mass, total = carry
+            seen = held & (place + back > ahead) & (place + back < behind)
+            score = jnp.where(seen, dot("hqd,hkd->hqk", q, k) * size**-0.5, -jnp.inf)
+            new_top = jnp.maximum(top, score.max(-1, keepdims=True))
+            fade, weight = jnp.exp(top - new_top), jnp.exp(score - new_top)
+            mixed = dot("hqk,hkd->hqd", weight.astype(dtype), jnp.where(held[:, None], v, 0))
+            return new_top, mass * fade + weight.sum(-1, keepdims=True), total * fade + mixed
+
+        def walk(j: jax.Array, carry: Any) -> Any:
+            k, v = (
+                lax.dynamic_slice(ring, (work.slot[i], p, j * span, 0), (1, heads.kv, span, size))
+                for p in (plane, plane + planes // 2)
+            )
+            k, v = (lax.bitcast_convert_type(x[0], dtype) for x in (k, v))
+            row = j * span + jnp.arange(span)
+            return add(carry, k, v, (end - 1 - row) % window + 1, row < end)
+
+        zeros, row = jnp.zeros((*q.shape[:2], 1), jnp.float32), jnp.arange(height)
+        start = (zeros + _FLOOR, zeros, jnp.zeros(q.shape, jnp.float32))
+        values = projected[heads.query + heads.kv : heads.gate]
+        start = add(start, rotated[heads.query :], values, -row, row < own)
+        _top, mass, total = lax.fori_loop(0, pl.cdiv(jnp.minimum(end, window), span), walk, start)
+        out = (total / jnp.maximum(mass, 1)).reshape(heads.query, height, size)
+        if heads.gated:
+            out *= jax.nn.sigmoid(projected[heads.gate :][: heads.query].astype(jnp.float32))
+        return None, out.swapaxes(0, 1).reshape(1, height, -1).astype(dtype)
+
+    return scan_tiles(sequence, None, work.live, 1, rotated, projected)[1]
+
+
+def _split_kernel(
+    rotated: jax.Array,
+    projected: jax.Array,
+    ring: jax.Array,
+    sight: jax.Array,
+    work: Blocks,
+    heads: Heads,
+) -> tuple[jax.Array, jax.Array]:
+    """Each split's weighted mean of values and the log2 of its weight, for a team of heads.
+
+    The ring's used pages are dealt out to the splits in turn, and then the block as one more.
+    """
+    (_, planes, window, size), sequences, stages = ring.shape, len(work.slot), 2
+    teams, height = pl.cdiv(heads.group, _TEAM), _TEAM * MAX_RUN
+    splits = min(_MOST_SPLITS, pl.cdiv(2 * work.form.cores, sequences * heads.kv * teams))
+
+    def ring_attention(
+        live: Ref,
+        slots: Ref,
+        ends: Ref,
+        sight: Ref,
+        rotated: Ref,
+        projected: Ref,
+        ring: Ref,
+        means: Ref,
+        weights: Ref,
+        qs: Ref,
+        kv: tuple[Ref, Ref],
+        weight_out: Ref,
+        asked: Ref,
+        full: Ref,
+    ) -> None:
+        hopper.follow(work.form)
+        sequence, team, split = (lax.axis_index(axis) for axis in ("sequence", "team", "split"))
+        head, rows = hopper.div(team, teams), block(sequence, MAX_RUN)
+        slot, end = slots[sequence], ends[sequence]
+        plane, own, ahead, behind = (sight[i] for i in range(4))
+        pages = hopper.div(jnp.minimum(end, window) + (GRID - 1), GRID)
+        turns = hopper.div(pages + splits - split, splits)
+
+        def load(turn: jax.Array) -> None:
+            page, stage = turn * splits + split, hopper.rem(turn, stages)
+
+            @pl.when(page < pages)
+            def _() -> None:
+                for side in (0, 1):
+                    source = ring.at[slot, plane + head + side * (planes // 2), block(page, GRID)]
+                    plgpu.copy_gmem_to_smem(source, kv[side].at[stage], full.at[stage])
+
+            @pl.when(page == pages)
+            def _() -> None:
+                for side, array in enumerate((rotated, projected)):
+                    source = array.at[rows, block(heads.query + side * heads.kv + head, size)]
+                    plgpu.copy_gmem_to_smem(source, kv[side].at[stage, :MAX_RUN], full.at[stage])
+
+        def walk(turn: jax.Array, carry: Any) -> Any:
+            top, mass, total = carry
+            page, stage = turn * splits + split, hopper.rem(turn, stages)
+            held = jnp.where(page < pages, end - page * GRID, own)
+            first = jnp.where(page < pages, hopper.rem(end, window) - page * GRID, 0)
+            wrap = jnp.where(page < pages, window, 0)
+            values = kv[1].at[stage]
+            plgpu.barrier_wait(full.at[stage])
+
+            @pl.when(held < GRID)
+            def _() -> None:  # The rest of the page is stale, and 0 times NaN is NaN.
+                stale = plgpu.load(values, layout=WGMMA)
+                values[...] = jnp.where(hopper.iota(stale.shape, 0) < held, stale, 0)
+                plgpu.commit_smem()
+
+            score = hopper.product(qs, kv[0].at[stage].transpose((1, 0))) * heads.log2_scale
+            key = hopper.iota(score.shape, 1)
+            back = jnp.where(key < first, first - key, first + wrap - key)
+            back += hopper.iota(score.shape, 0) & (MAX_RUN - 1)
+            score = jnp.where((key < held) & (back > ahead) & (back < behind), score, -jnp.inf)
+            new_top = jnp.maximum(top, score.max(axis=1))
+            fade = jnp.exp2(top - new_top)
+            weight = jnp.exp2(score - hopper.per_row(new_top, score))
+            total *= hopper.per_row(fade, total)
+            total = hopper.accumulate(total, weight.astype(qs.dtype), values)
+            load(turn + stages)
+            return new_top, mass * fade + weight.sum(axis=1), total
+
+        @pl.when(sequence < live[0])
+        def _() -> None:
+            for member in range(_TEAM):  # A short team repeats its last head.
+                within = jnp.minimum(hopper.rem(team, teams) * _TEAM + member, heads.group - 1)
+                source = rotated.at[rows, block(head * heads.group + within, size)]
+                plgpu.copy_gmem_to_smem(source, qs.at[block(member, MAX_RUN)], asked)
+            for turn in range(stages):
+                load(jnp.int32(turn))
+            plgpu.barrier_wait(asked)
+            start = (
+                hopper.filled((height,), _FLOOR, WGMMA.reduce(1)),
+                hopper.filled((height,), 0, WGMMA.reduce(1)),
+                hopper.filled((height, size), 0, WGMMA),
+            )
+            top, mass, total = lax.fori_loop(0, turns, walk, start)
+            mass = jnp.maximum(mass, 0.5)  # It is at least 1 unless no key was seen.
+            qs[...] = (total * hopper.per_row(1.0 / mass, total)).astype(qs.dtype)
+            weight_out[...] = top + jnp.log(mass) * math.log2(math.e)
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(qs, means.at[sequence, team, split])
+            plgpu.copy_smem_to_gmem(weight_out, weights.at[sequence, team, split])
+            plgpu.wait_smem_to_gmem(0)
+
+    scratch = {
+        "qs": hopper.operand((height, size)),
+        "kv": (hopper.operand((stages, GRID, size)),) * 2,
+        "weight_out": hopper.plain((height,)),
+        "asked": plgpu.Barrier(num_arrivals=_TEAM),
+        "full": plgpu.Barrier(num_arrivals=2, num_barriers=stages),
+    }
+    grid = {"sequence": sequences, "team": heads.kv * teams, "split": splits}
+    out = (
+        jax.ShapeDtypeStruct((*grid.values(), height, size), rotated.dtype),
+        jax.ShapeDtypeStruct((*grid.values(), height), jnp.float32),
+    )
+    return hopper.launch(ring_attention, work.form, out, grid, scratch)(
+        work.live, work.slot, work.end, sight, rotated, projected, ring
+    )
+
+
+def _combine_kernel(
+    means: jax.Array, weights: jax.Array, projected: jax.Array, work: Blocks, heads: Heads
+) -> jax.Array:
+    size, splits, teams = heads.size, means.shape[2], means.shape[1] // heads.kv
+    layout, height = hopper.row_layout(), 4
+
+    def ring_combine(means: Ref, weights: Ref, projected: Ref, out: Ref) -> None:
+        hopper.follow(work.form)
+        tile, head = lax.axis_index("tile"), lax.axis_index("head")
+        within, tiles = hopper.rem(head, heads.group), MAX_RUN // height
+        team = hopper.div(head, heads.group) * teams + hopper.div(within, _TEAM)
+        rows = block(hopper.rem(within, _TEAM) * tiles + hopper.rem(tile, tiles), height)
+        places = [(hopper.div(tile, tiles), team, split, rows) for split in range(splits)]
+        logs = [hopper.read(weights.at[place], layout.reduce(1)) for place in places]
+        top = logs[0]
+        for log in logs[1:]:
+            top = jnp.maximum(top, log)
+        mass = hopper.filled((height,), 0, layout.reduce(1))
+        total = hopper.filled((height, size), 0, layout)
+        for place, log in zip(places, logs, strict=True):
+            weight = jnp.exp2(log - top)
+            total += hopper.read(means.at[place], layout) * hopper.per_row(weight, total)
+            mass += weight
+        total *= hopper.per_row(1.0 / mass, total)
+        if heads.gated:
+            gate = projected.at[block(tile, height), block(heads.gate + head, size)]
+            total *= hopper.sigmoid(hopper.read(gate, layout))
+        out[block(tile, height), block(head, size)] = total.astype(out.dtype)
+
+    out = jax.ShapeDtypeStruct((len(projected), heads.query * size), projected.dtype)
+    grid = {"tile": len(projected) // height, "head": heads.query}
+    return hopper.launch(ring_combine, work.form, out, grid)(means, weights, projected)
