@@ -11,3 +11,7 @@ class RequestError(Exception):
     def __init__(self, message: str, code: str | None = None) -> None:
         super().__init__(message)
         self.code = code
+
+
+class SnapshotError(Exception):
+    """A snapshot cannot be saved, opened or continued from. The message names the cause."""

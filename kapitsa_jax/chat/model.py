@@ -34,6 +34,7 @@ class ChatModel:
     template: Template | None  # A base model may have none.
     stop_tokens: frozenset[int]
     sampling: Sampling
+    start_token: int | None  # What the first token of a scored text follows: BOS, or else EOS.
 
     def vocabulary(self) -> Vocabulary:
         """What the engine needs to enforce grammars."""
@@ -58,12 +59,14 @@ def load_chat_model(source: Source, template_file: Path | None = None) -> ChatMo
     stop_tokens = _stop_tokens(source, generation)
     if (end := tokenizer.token_id(special.get("eos_token", ""))) is not None:
         stop_tokens.add(end)
+    start = tokenizer.token_id(special.get("bos_token", ""))
     return ChatModel(
         name=source.name,
         tokenizer=tokenizer,
         template=Template(text, special, origin) if text else None,
         stop_tokens=frozenset(stop_tokens),
         sampling=_sampling(generation),
+        start_token=end if start is None else start,
     )
 
 

@@ -62,6 +62,16 @@ class Memory:
             self.evict(victim)
         return True
 
+    def trim(self, most: int) -> None:
+        """Evicts towards `most` checkpoints, as far as that loses no copy down."""
+        while len(self.tree.checkpoints) > most:
+            victim = next(
+                (v for v in self.tree.victims(self._clock.time()) if not _in_use(v)), None
+            )
+            if victim is None or self._saver.is_unsaved(victim):
+                return
+            self.evict(victim)
+
     def save_ahead(self) -> None:
         """Starts copying down what will be evicted next, so that few requests wait for that."""
         ready = self.pool.size // _READY_SHARE
