@@ -1,6 +1,8 @@
 """The one conversation type that every protocol is translated to."""
 
 import dataclasses
+import functools
+import hashlib
 import itertools
 import json
 from collections.abc import Iterable, Mapping
@@ -8,6 +10,24 @@ from typing import Any, Literal
 
 type Role = Literal["system", "user", "assistant", "tool"]
 type Schema = Mapping[str, Any]
+
+# Stands in a message's content for each of its images. It is half a surrogate pair, which no valid
+# text holds.
+IMAGE = "\ud803"
+
+
+@dataclasses.dataclass(frozen=True)
+class ImageFile:
+    data: str = dataclasses.field(repr=False)  # In base64.
+    place: str  # Where the client put it, for errors.
+    low_detail: bool = False
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        return hashlib.sha256(self.data.encode()).digest()
+
+
+type Content = str | ImageFile
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +46,29 @@ class Message:
     call_id: str | None = None  # The call that a tool's result answers.
     name: str | None = None
     marks: tuple[int, ...] = ()  # Offsets in `content` where the client asks for a checkpoint.
+    images: tuple[ImageFile, ...] = ()
+
+    def extended(self, parts: Iterable[tuple[Content, bool]], separator: str = "\n\n") -> "Message":
+        """With more content, each part with whether a mark follows it.
+
+        The separator goes only between two texts.
+        """
+        texts, marks, images = [self.content], list(self.marks), list(self.images)
+        length = len(self.content)
+        for part, marked in parts:
+            if isinstance(part, ImageFile):
+                images.append(part)
+                part = IMAGE
+            elif part and length and not texts[-1].endswith(IMAGE):
+                part = separator + part
+            if part:
+                texts.append(part)
+                length += len(part)
+            if marked:
+                marks.append(length)
+        return dataclasses.replace(
+            self, content="".join(texts), marks=tuple(marks), images=tuple(images)
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,4 +150,5 @@ def _join(pieces: list[Message]) -> Message:
         reasoning="".join(piece.reasoning or "" for piece in pieces) or None,
         calls=tuple(call for piece in pieces for call in piece.calls),
         marks=(len(content),) if any(piece.marks for piece in pieces) else (),
+        images=tuple(image for piece in pieces for image in piece.images),
     )

@@ -12,6 +12,7 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
+from kapitsa_jax.chat.conversation import IMAGE
 from kapitsa_jax.errors import RequestError, StartupError
 
 type Turn = dict[str, Any]
@@ -67,6 +68,7 @@ class Template:
         variables: Mapping[str, Any],
         header: bool,
     ) -> str:
+        turns = [_in_parts(turn) if IMAGE in turn["content"] else turn for turn in turns]
         given = {"messages": turns, "tools": tools or None, "add_generation_prompt": header}
         try:
             return self._compiled.render(
@@ -106,6 +108,13 @@ class Template:
         # Qwen drops the reasoning before a user's turn, unless that turn looks like a tool's
         # result. So a late system message goes in as one, and gets its own header back afterwards.
         return "<|im_start|>" in self.source and "<tool_response>" in self.source
+
+
+def _in_parts(turn: Turn) -> Turn:
+    """A turn with images, as a processor in transformers hands it to the template."""
+    first, *others = ({"type": "text", "text": text} for text in turn["content"].split(IMAGE))
+    parts = [first, *(part for text in others for part in ({"type": "image"}, text))]
+    return {**turn, "content": [part for part in parts if part.get("text") != ""]}
 
 
 class _GenerationTag(jinja2.ext.Extension):

@@ -5,18 +5,17 @@ token that it spells. `encode` removes the marks and tokenises those spellings a
 """
 
 import codecs
-import collections
 import functools
 import itertools
 import re
 import secrets
 import sys
-import threading
 from collections.abc import Iterable
 
 import numpy as np
 import tokenizers
 
+from kapitsa_jax.chat.recent import Recent
 from kapitsa_jax.engine.requests import Tokens
 from kapitsa_jax.errors import RequestError
 
@@ -27,7 +26,6 @@ _REPLY_MARKERS = (THINK, END_THINK, CALL, END_CALL)
 # Half a surrogate pair, which no valid text holds.
 _SHIELD = "\ud800"
 _CACHE_BYTES = 64 << 20
-_ENTRY_BYTES = 256
 _SLICE_CHARACTERS = 1 << 17
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
@@ -64,7 +62,7 @@ class Tokenizer:
             t.content for t in added if not (t.lstrip or t.single_word or t.normalized)
         }
         self._byte_level = backend.decoder is not None and backend.decoder.decode(["Ġa"]) == " a"
-        self._cache = _SegmentCache()
+        self._cache: Recent[tuple[str, str], Tokens] = Recent(_CACHE_BYTES)
         self.limit = 1 << 18  # `encode` gives up beyond this many tokens.
 
     def to_json(self) -> str:
@@ -134,7 +132,8 @@ class Tokenizer:
                     room = self._spend(room, len(_ids(self._backend, piece)))
             ids = self._encode_shielded(text) if _SHIELD in text else _ids(self._backend, text)
             tokens = np.array(ids, np.int32)
-            self._cache.put((salt, text), tokens)
+            size = sys.getsizeof(salt) + sys.getsizeof(text) + tokens.nbytes
+            self._cache.put((salt, text), tokens, size)
         return tokens
 
     def _spend(self, room: int, count: int) -> int:
@@ -188,33 +187,6 @@ class Detokenizer:
 
     def close(self) -> str:
         return self._decoder.decode(b"", final=True)
-
-
-class _SegmentCache:
-    """The most recently used segments. The salt is in the key so that timing tells no tales."""
-
-    def __init__(self) -> None:
-        self._entries: collections.OrderedDict[tuple[str, str], Tokens] = collections.OrderedDict()
-        self._size = 0
-        self._lock = threading.Lock()
-
-    def get(self, key: tuple[str, str]) -> Tokens | None:
-        with self._lock:
-            if key in self._entries:
-                self._entries.move_to_end(key)
-            return self._entries.get(key)
-
-    def put(self, key: tuple[str, str], tokens: Tokens) -> None:
-        with self._lock:
-            if key not in self._entries:
-                self._entries[key] = tokens
-                self._size += self._cost(key, tokens)
-            while self._size > _CACHE_BYTES:
-                self._size -= self._cost(*self._entries.popitem(last=False))
-
-    @staticmethod
-    def _cost(key: tuple[str, str], tokens: Tokens) -> int:
-        return sum(map(sys.getsizeof, key)) + tokens.nbytes + _ENTRY_BYTES
 
 
 def _ids(backend: tokenizers.Tokenizer, text: str) -> list[int]:

@@ -21,8 +21,11 @@ class Fields:
     def get(self, key: str) -> Any:
         return self.values.get(key)
 
+    def place(self, key: str) -> str:
+        return self._path + key
+
     def fail(self, key: str, problem: str) -> NoReturn:
-        path = self._path + key
+        path = self.place(key)
         raise ApiError(400, f"{path} {problem}.", param=path)
 
     def refuse(self, neutral: Mapping[str, Any]) -> None:
