@@ -1,14 +1,15 @@
-"""What the Gated DeltaNet ops share: shapes, weights, state and the per-token formulas."""
+"""What the Gated DeltaNet ops share: shapes, weights and the per-token formulas."""
 
 import dataclasses
 
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import lax
 
-TAPS = 4  # Of the causal convolution.
-L2_EPS = 1e-6
+from pallas_kernels import convolution
+from pallas_kernels.convolution import L2_EPS as L2_EPS
+from pallas_kernels.recurrent import TAPS as TAPS
+from pallas_kernels.recurrent import State as State
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,20 +42,9 @@ class Weights(struct.PyTreeNode):
     scale: jax.Array  # f32[size]: of the gated norm.
 
 
-class State(struct.PyTreeNode):
-    # [rows, TAPS, mixed, size]. Position p's input is at p % TAPS, so that a step overwrites
-    # only what it does not read.
-    conv: jax.Array
-    rec: jax.Array  # f32[rows, value, size (of values), size (of keys)]
-
-
 def mix(window: list[jax.Array], taps: jax.Array, heads: Heads) -> jax.Array:
     """Convolves TAPS inputs [..., mixed, size], oldest first, and norms q and k. In float32."""
-    x = jax.nn.silu(sum(w.astype(jnp.float32) * tap for w, tap in zip(window, taps, strict=True)))
-    head = jnp.arange(heads.mixed)[:, None]
-    factor = lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + L2_EPS)
-    factor *= jnp.where(head < heads.key, heads.size**-0.5, 1.0)
-    return jnp.where(head < 2 * heads.key, x * factor, x)
+    return convolution.mix(window, taps, heads.key)
 
 
 def split(mixed: jax.Array, heads: Heads) -> tuple[jax.Array, jax.Array, jax.Array]:

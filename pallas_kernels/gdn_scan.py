@@ -21,10 +21,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import GRID, gdn, hopper
+from pallas_kernels import GRID, gdn, hopper, recurrent
 from pallas_kernels.gdn import Heads, Weights
 from pallas_kernels.hopper import WGMMA, Ref, block
-from pallas_kernels.tiles import EXACT, pinned, scan_tiles
+from pallas_kernels.tiles import EXACT
 from pallas_kernels.work import Chunks
 
 _LEVELS = (2, 4, 8, 16, 32)
@@ -33,22 +33,9 @@ _LEVELS = (2, 4, 8, 16, 32)
 def chunk_gates(
     projected: jax.Array, weights: Weights, work: Chunks, heads: Heads
 ) -> tuple[jax.Array, jax.Array]:
-    """beta and g, each f32[rows, value]. g is summed by doubling, a fixed tree for each token."""
-    real = (jnp.arange(GRID) < work.length[:, None]).reshape(-1, 1)
-
-    def per_token(ba: jax.Array, real: jax.Array) -> Any:
-        return [jnp.where(real, gate, 0) for gate in gdn.gates(ba, weights)]
-
-    def running_sum(log_decay: jax.Array) -> jax.Array:
-        total = log_decay.reshape(-1, GRID, heads.value)
-        for shift in (1, *_LEVELS):
-            total += jnp.pad(total[:, :-shift], ((0, 0), (shift, 0), (0, 0)))
-            if shift == 4:  # Fused whole, each token would redo all the sums below it.
-                total = lax.optimization_barrier(total)
-        return total.reshape(log_decay.shape)
-
-    beta, log_decay = pinned(per_token, work, projected[:, heads.b :][:, : 2 * heads.value], real)
-    return beta, pinned(running_sum, work, log_decay)
+    """beta and g, each f32[rows, value]."""
+    columns = projected[:, heads.b :][:, : 2 * heads.value]
+    return recurrent.chunk_gates(lambda ba: gdn.gates(ba, weights), columns, work)
 
 
 def scan(
@@ -59,7 +46,7 @@ def scan(
         return _scan_xla(mixed, beta, g, rec, work, heads)
     rows = len(mixed)
     mixed = mixed.reshape(rows, -1)
-    gates = jnp.stack([beta, g]).reshape(2, -1, GRID, heads.value).transpose(1, 3, 0, 2)
+    gates = recurrent.by_head(beta, g)
     out, rec = _scan_kernel(mixed, *_solve_kernel(mixed, gates, work, heads), rec, work, heads)
     return out.reshape(rows, heads.value, heads.size), rec
 
@@ -72,10 +59,7 @@ def _scan_xla(
     def dot(a: jax.Array, b: jax.Array) -> jax.Array:
         return jnp.matmul(a, b, precision=EXACT)
 
-    def chunk(carry: Any, i: jax.Array, mixed: jax.Array, beta: jax.Array, g: jax.Array) -> Any:
-        rec, held = carry
-        saved = jnp.where(work.position[i] > 0, rec[work.slot[i]], 0)
-        held = jnp.where(work.first[i] > 0, saved, held)
+    def chunk(held: jax.Array, mixed: jax.Array, beta: jax.Array, g: jax.Array) -> Any:
         q, k, v = (x.swapaxes(0, 1) for x in gdn.split(mixed.astype(jnp.float32), heads))
         beta, g = beta.T[..., None], g.T[..., None]
         fade = jnp.exp(jnp.where(column <= row, g - g.mT, -jnp.inf))
@@ -87,13 +71,9 @@ def _scan_xla(
         update = dot(inverse, beta * (v - jnp.exp(g) * dot(k, held.mT)))
         out = jnp.exp(g) * dot(q, held.mT) + dot(dot(q, k.mT) * fade, update)
         held = jnp.exp(g[:, -1:]) * held + dot((jnp.exp(g[:, -1:] - g) * update).mT, k)
-        held = lax.optimization_barrier(held)
-        rec = rec.at[jnp.where(work.sink[i] >= 0, work.sink[i], len(rec))].set(held, mode="drop")
-        return (rec, held), out.swapaxes(0, 1).astype(mixed.dtype)
+        return held, out.swapaxes(0, 1).astype(mixed.dtype)
 
-    start = (rec, jnp.zeros(rec.shape[1:], rec.dtype))
-    (rec, _), out = scan_tiles(chunk, start, work.live, GRID, mixed, beta, g)
-    return out, rec
+    return recurrent.scan_chunks(chunk, rec, work, mixed, beta, g)
 
 
 def _solve_kernel(

@@ -151,10 +151,15 @@ def accumulate(total: jax.Array, a: Any, b: Ref) -> jax.Array:
 
 
 def write_transposed(ref: Ref, value: jax.Array) -> None:
-    """Stores an accumulator's transpose in shared memory."""
+    """Stores an accumulator's transpose."""
     ref.transpose((1, 0))[...] = plgpu.layout_cast(
         value.astype(ref.dtype), plgpu.Layout.WGMMA_TRANSPOSED
     )
+
+
+def read_transposed(ref: Ref) -> jax.Array:
+    """Loads the transpose of `ref` as an accumulator."""
+    return plgpu.layout_cast(read(ref.transpose((1, 0)), plgpu.Layout.WGMMA_TRANSPOSED), WGMMA)
 
 
 def block(index: Any, size: int) -> Any:

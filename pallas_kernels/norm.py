@@ -1,5 +1,8 @@
 """RMS norms. A row's squares are added in an order that depends on its width alone."""
 
+import math
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -7,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import hopper
-from pallas_kernels.hopper import LANES, Ref
+from pallas_kernels.hopper import LANES, Ref, block
 from pallas_kernels.tiles import map_tiles
 from pallas_kernels.work import Work
 
@@ -79,11 +82,7 @@ def _add_norm_kernel(
                 added[row, piece] = x.astype(added.dtype)
                 out[row, piece] = (x * factor * weight).astype(out.dtype)
 
-        # For a few rows, looking at `live` first would take longer than the dead rows do.
-        if work.prefill:
-            pl.when(row < live[0])(compute)
-        else:
-            compute()
+        _if_live(compute, row, live, work)
 
     out = jax.ShapeDtypeStruct(stream.shape, stream.dtype)
     return hopper.launch(add_norm, work.form, (out, out), {"row": rows})(
@@ -132,3 +131,58 @@ def _gated_norm_kernel(
 
     out = jax.ShapeDtypeStruct(x.shape, x.dtype)
     return hopper.launch(gated_norm, work.form, out, {"row": rows})(work.live, x, gates, scale)
+
+
+def grouped_norm(
+    x: jax.Array, projected: jax.Array, gate: int, scale: jax.Array, work: Work, eps: float
+) -> jax.Array:
+    """Multiplies `x` by the SiLU of its gate, then norms each group of columns.
+
+    x: [rows, groups * size]. scale: f32[groups, size]. The gates are in `projected` [rows, any],
+    from column `gate` on. Returns the shape of `x` in the type of `projected`.
+    """
+    if work.form.mosaic:
+        return _grouped_norm_kernel(x, projected, gate, scale, work, eps)
+
+    def tile(x: jax.Array, projected: jax.Array) -> jax.Array:
+        gated = x * jax.nn.silu(projected[:, gate : gate + scale.size].astype(jnp.float32))
+        normed = rms(gated.reshape(-1, *scale.shape), scale, eps)
+        return normed.reshape(x.shape).astype(projected.dtype)
+
+    return map_tiles(tile, work, x, projected)
+
+
+def _grouped_norm_kernel(
+    x: jax.Array, projected: jax.Array, gate: int, scale: jax.Array, work: Work, eps: float
+) -> jax.Array:
+    """A warp takes one group of one row."""
+    (groups, size), height = scale.shape, 4
+    layout = hopper.row_layout(vector=math.gcd(size // 32, 4))
+
+    def grouped_norm(live: Ref, x: Ref, projected: Ref, scale: Ref, out: Ref) -> None:
+        tile, group = lax.axis_index("tile"), lax.axis_index("group")
+        weights = hopper.read(scale.at[group], layout.reduce(0))
+        hopper.follow(work.form)
+
+        def compute() -> None:
+            here, mine = block(tile, height), block(group, size)
+            value = hopper.read(x.at[here, mine], layout)
+            gates = hopper.read(projected.at[here, pl.ds(gate + group * size, size)], layout)
+            value *= hopper.silu(gates)
+            factor = lax.rsqrt(jnp.sum(value * value, axis=1) * (1 / size) + eps)
+            value *= hopper.per_row(factor, value) * hopper.per_column(weights, value)
+            out[here, mine] = value.astype(out.dtype)
+
+        _if_live(compute, tile * height, live, work)
+
+    out = jax.ShapeDtypeStruct(x.shape, projected.dtype)
+    grid = {"tile": len(x) // height, "group": groups}
+    return hopper.launch(grouped_norm, work.form, out, grid)(work.live, x, projected, scale)
+
+
+def _if_live(compute: Callable[[], None], row: jax.Array, live: Ref, work: Work) -> None:
+    # For a few rows, looking at `live` first would take longer than the dead rows do.
+    if work.prefill:
+        pl.when(row < live[0])(compute)
+    else:
+        compute()

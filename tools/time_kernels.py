@@ -18,7 +18,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels import GRID, attention, gdn, gdn_conv, gdn_scan
+from pallas_kernels import GRID, attention, convolution, gdn, gdn_scan
+from pallas_kernels.recurrent import TAPS, State
 from pallas_kernels.work import Chunks, Form
 
 GDN = gdn.Heads(key=16, value=32, size=128)
@@ -64,18 +65,18 @@ def microseconds(layer: Callable[..., Any], state: Any, inputs: list[Any], work:
 
 
 def time_gdn(tokens: int) -> float:
-    def layer(state: gdn.State, inputs: Any, work: Chunks) -> gdn.State:
+    def layer(state: State, inputs: Any, work: Chunks) -> State:
         projected, weights = inputs
-        mixed, conv = gdn_conv.convolve(projected, weights.taps, state.conv, work, GDN)
+        mixed, conv = convolution.convolve(projected, weights.taps, state.conv, work, GDN.key)
         beta, g = gdn_scan.chunk_gates(projected, weights, work, GDN)
-        return gdn.State(conv, gdn_scan.scan(mixed, beta, g, state.rec, work, GDN)[1])
+        return State(conv, gdn_scan.scan(mixed, beta, g, state.rec, work, GDN)[1])
 
     wide = functools.partial(normal, dtype=jnp.float32)
-    taps, rate = wide(gdn.TAPS, GDN.mixed, GDN.size), jnp.full(GDN.value, -0.05)
+    taps, rate = wide(TAPS, GDN.mixed, GDN.size), jnp.full(GDN.value, -0.05)
     weights = gdn.Weights(taps, rate, wide(GDN.value), wide(GDN.size))
-    conv, rec = normal(1, gdn.TAPS, GDN.mixed, GDN.size), wide(1, GDN.value, GDN.size, GDN.size)
+    conv, rec = normal(1, TAPS, GDN.mixed, GDN.size), wide(1, GDN.value, GDN.size, GDN.size)
     inputs = [(normal(tokens, GDN.b + 256), weights) for _ in range(LAYERS)]
-    return microseconds(layer, gdn.State(conv, rec), inputs, one_prompt(tokens))
+    return microseconds(layer, State(conv, rec), inputs, one_prompt(tokens))
 
 
 def time_attention(tokens: int) -> float:

@@ -1,4 +1,4 @@
-"""The blocks that families share: attention and the gated MLP."""
+"""The blocks that families share: attention and the MLP."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -16,6 +16,7 @@ from pallas_kernels import attention, matmul, rotary
 class Mlp:
     width: int
     inner: int
+    gated: bool = True  # By SiLU. Otherwise the activation is the square of ReLU.
 
     planes = 0
 
@@ -24,14 +25,14 @@ class Mlp:
         return self.inner % matmul.GROUP == 0
 
     def tensors(self) -> dict[str, Tensor]:
-        return {
-            "gate_proj.weight": Tensor.linear(self.inner, self.width),
-            "up_proj.weight": Tensor.linear(self.inner, self.width),
-            "down_proj.weight": Tensor.linear(self.width, self.inner),
-        }
+        up, down = Tensor.linear(self.inner, self.width), Tensor.linear(self.width, self.inner)
+        gate = {"gate_proj.weight": up} if self.gated else {}
+        return gate | {"up_proj.weight": up, "down_proj.weight": down}
 
     def pack(self, tensors: Mapping[str, jax.Array], dtype: jnp.dtype) -> Any:
-        up = matmul.interleave(tensors["gate_proj.weight"], tensors["up_proj.weight"])
+        up = tensors["up_proj.weight"]
+        if self.gated:
+            up = matmul.interleave(tensors["gate_proj.weight"], up)
         return {"in": up.astype(dtype), "out": tensors["down_proj.weight"].astype(dtype)}
 
     def fixed_state(self, rows: int, dtype: jnp.dtype) -> None:
@@ -40,7 +41,8 @@ class Mlp:
     def apply(
         self, params: Any, x: jax.Array, pool: jax.Array | None, fixed: None, context: Context
     ) -> tuple[jax.Array, jax.Array | None, None]:
-        inner = matmul.project_gated(x, params["in"], context.work)
+        project = matmul.project_gated if self.gated else matmul.project_squared
+        inner = project(x, params["in"], context.work)
         return matmul.project_parts(inner, params["out"], context.work), pool, fixed
 
 
@@ -105,8 +107,11 @@ class Attention:
         assert pool is not None
         work = context.work
         projected = matmul.project(x, params["in"], work)
-        rotated = rotary.rotate(
-            projected, context.cos, context.sin, params["scales"], work, self.norm_eps
-        )
+        if self.rotated or self.norm_eps is not None:
+            rotated = rotary.rotate(
+                projected, context.cos, context.sin, params["scales"], work, self.norm_eps
+            )
+        else:
+            rotated = projected[:, : params["scales"].size]
         mixed, pool = attention.attend(rotated, projected, pool, context.plane, work, self.heads)
         return matmul.project_parts(mixed, params["out"], work), pool, fixed

@@ -5,7 +5,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels import GRID, attention, gdn, gdn_conv, gdn_scan, gdn_step, matmul, norm, rotary
+from pallas_kernels import (
+    GRID,
+    attention,
+    convolution,
+    gdn,
+    gdn_scan,
+    gdn_step,
+    mamba,
+    mamba_scan,
+    mamba_step,
+    matmul,
+    norm,
+    rotary,
+)
+from pallas_kernels.recurrent import TAPS, State
 from pallas_kernels.work import Chunks, Form, Rows, Runs
 
 BF16 = jnp.bfloat16
@@ -95,12 +109,19 @@ def project_gated(form, prefill):
 
 
 @case(**BOTH)
-def project_and_add_norm(form, prefill):
+def project_squared(form, prefill):
+    work, height, live = step(form, prefill)
+    x, weight = activations(0, height, live, 320), normal(1, 192, 320, scale=0.05)
+    return matmul.project_squared(x, weight, work)[:live]
+
+
+@case(prefill=(True, 256, 512), decode=(False, 256, 512), ragged=(False, 192, 576))
+def project_and_add_norm(form, prefill, width, inner):
     work, height, live = step(form, prefill)
     if prefill:
         work, live = work.replace(live=ints(5)), 5
-    x, weight = activations(0, height, live, 512), normal(1, 256, 512, scale=0.04)
-    stream, scale = activations(2, height, live, 256), normal(3, 256, dtype=jnp.float32)
+    x, weight = activations(0, height, live, inner), normal(1, width, inner, scale=0.04)
+    stream, scale = activations(2, height, live, width), normal(3, width, dtype=jnp.float32)
     added, normed = norm.add_norm(stream, matmul.project_parts(x, weight, work), scale, work, 1e-6)
     return added[:live], normed[:live]
 
@@ -145,13 +166,13 @@ def attend(form, prefill, heads):
 
 def gdn_inputs(height, live, valid_slots):
     weights = gdn.Weights(
-        taps=normal(1, gdn.TAPS, GDN.mixed, GDN.size, dtype=jnp.float32, scale=0.5),
+        taps=normal(1, TAPS, GDN.mixed, GDN.size, dtype=jnp.float32, scale=0.5),
         rate=-jnp.asarray(np.geomspace(0.002, 4, GDN.value), jnp.float32),
         bias=normal(2, GDN.value, dtype=jnp.float32),
         scale=normal(3, GDN.size, dtype=jnp.float32),
     )
-    state = gdn.State(
-        conv=normal(4, 4, gdn.TAPS, GDN.mixed, GDN.size),
+    state = State(
+        conv=normal(4, 4, TAPS, GDN.mixed, GDN.size),
         rec=normal(5, 4, GDN.value, GDN.size, GDN.size, dtype=jnp.float32, scale=0.1),
     )
     state = jax.tree.map(lambda leaf: leaf.at[valid_slots:].set(jnp.nan), state)
@@ -163,7 +184,7 @@ def gdn_inputs(height, live, valid_slots):
 @case(prefill=())
 def convolve(form):
     projected, weights, state = gdn_inputs(4 * GRID, 3 * GRID, valid_slots=1)
-    mixed, conv = gdn_conv.convolve(projected, weights.taps, state.conv, chunks(form), GDN)
+    mixed, conv = convolution.convolve(projected, weights.taps, state.conv, chunks(form), GDN.key)
     return mixed[: 3 * GRID], conv[ints(0, 1, 3)]
 
 
@@ -172,7 +193,7 @@ def scan(form):
     work = chunks(form)
     projected, weights, state = gdn_inputs(4 * GRID, 3 * GRID, valid_slots=1)
     x = projected[:, : GDN.mixed * GDN.size].reshape(-1, GDN.mixed, GDN.size)
-    mixed = gdn.mix([x] * gdn.TAPS, weights.taps, GDN).astype(BF16)
+    mixed = convolution.mix([x] * TAPS, weights.taps, GDN.key).astype(BF16)
     beta, g = gdn_scan.chunk_gates(projected, weights, work, GDN)
     out, rec = gdn_scan.scan(mixed, beta, g, state.rec, work, GDN)
     return out[: 3 * GRID], rec[ints(0, 1, 3)]
@@ -208,3 +229,60 @@ def recur_runs(form):
     out, held = gdn_step.step(projected, weights, state, runs(form), GDN, 1e-6)
     state = gdn_step.commit(held.pending, weights, held.state, cut(runs(form)), GDN, 1e-6)
     return out[:20], state.conv[:3], state.rec[:3]
+
+
+NANO, NANO_MOE = mamba.Heads(8, 80, 2, 128), mamba.Heads(4, 64, 1, 128)
+
+
+def mamba_inputs(heads, height, live, valid_slots):
+    weights = mamba.Weights(
+        taps=normal(1, TAPS + 1, *heads.tiles, dtype=jnp.float32, scale=0.5),
+        rate=-jnp.asarray(np.geomspace(0.002, 4, heads.count), jnp.float32),
+        bias=jnp.linspace(-8, 2, heads.count),
+        skip=normal(3, heads.count, dtype=jnp.float32),
+    )
+    state = State(
+        conv=normal(4, 4, TAPS, *heads.tiles),
+        rec=normal(5, 4, heads.count, heads.size, heads.state, dtype=jnp.float32, scale=0.3),
+    )
+    state = jax.tree.map(lambda leaf: leaf.at[valid_slots:].set(jnp.nan), state)
+    return activations(0, height, live, heads.dt + 128), weights, state
+
+
+@case(prefill=())
+def convolve_with_bias(form):
+    projected, weights, state = mamba_inputs(NANO_MOE, 4 * GRID, 3 * GRID, valid_slots=1)
+    work = chunks(form).replace(live=ints(GRID))
+    return convolution.convolve(projected, weights.taps, state.conv, work)[0][:GRID]
+
+
+@case(size_80=(NANO,), size_64=(NANO_MOE,))
+def scan_mamba(form, heads):
+    work = chunks(form)
+    projected, weights, state = mamba_inputs(heads, 4 * GRID, 3 * GRID, valid_slots=1)
+    mixed = projected[:, : heads.mixed] / 2
+    out, rec = mamba_scan.scan(mixed, projected, weights, state.rec, work, heads)
+    return out[: 3 * GRID], rec[ints(0, 1, 3)]
+
+
+@case(decode=())
+def recur_mamba(form):
+    projected, weights, state = mamba_inputs(NANO_MOE, 8, 3, valid_slots=3)
+    out, state = mamba_step.step(projected, weights, state, rows(form), NANO_MOE)
+    return out[:3], state.conv[:3], state.rec[:3]
+
+
+@case(decode=())
+def recur_mamba_runs(form):
+    projected, weights, state = mamba_inputs(NANO, 24, 20, valid_slots=3)
+    out, held = mamba_step.step(projected, weights, state, runs(form), NANO)
+    state = mamba_step.commit(held.pending, weights, held.state, cut(runs(form)), NANO)
+    return out[:20], state.conv[:3], state.rec[:3]
+
+
+@case(prefill=(True, GRID, BF16), decode=(False, 8, jnp.float32))
+def grouped_norm(form, prefill, height, dtype):
+    work = step(form, prefill)[0].replace(live=ints(5))
+    x, projected = activations(0, height, 5, 1920, dtype=dtype), activations(1, height, 5, 2304)
+    scale = normal(2, 2, 960, dtype=jnp.float32)
+    return norm.grouped_norm(x, projected, 256, scale, work, 1e-5)[:5]

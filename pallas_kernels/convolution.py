@@ -1,0 +1,114 @@
+"""The causal convolution before a recurrence, with SiLU, over packed chunks.
+
+Channels come in tiles. With `keys`, a tile is a head of Gated DeltaNet: the first `keys` are its
+queries and as many again its keys, and both are normed. Taps are added oldest first, then any
+bias; a tile's squares are added in an order that depends on its size alone.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels import GRID, hopper
+from pallas_kernels.hopper import Ref, block
+from pallas_kernels.recurrent import TAPS
+from pallas_kernels.tiles import scan_tiles
+from pallas_kernels.work import Chunks
+
+L2_EPS = 1e-6
+
+
+def mix(window: list[jax.Array], taps: jax.Array, keys: int = 0) -> jax.Array:
+    """Convolves TAPS inputs [..., tiles, size], oldest first, in float32.
+
+    taps: f32[TAPS, tiles, size], or with one more row, which is the bias.
+    """
+    terms = [w.astype(jnp.float32) * tap for w, tap in zip(window, taps[:TAPS], strict=True)]
+    x = jax.nn.silu(sum([*terms, *taps[TAPS:]]))
+    if not keys:
+        return x
+    tile = jnp.arange(x.shape[-2])[:, None]
+    factor = lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + L2_EPS)
+    factor *= jnp.where(tile < keys, x.shape[-1] ** -0.5, 1.0)
+    return jnp.where(tile < 2 * keys, x * factor, x)
+
+
+def convolve(
+    projected: jax.Array, taps: jax.Array, conv: jax.Array, work: Chunks, keys: int = 0
+) -> tuple[jax.Array, jax.Array]:
+    """Convolves the first columns of `projected`. Returns [rows, tiles, size] and `conv`."""
+    chunks, channels, shape = len(work.slot), taps[0].size, taps.shape[1:]
+
+    def inputs_at(offsets: jax.Array) -> jax.Array:
+        rows = jnp.maximum(jnp.arange(chunks)[:, None] * GRID + offsets, 0)
+        return projected[rows, :channels].reshape(chunks, TAPS, *shape)
+
+    # A chunk starts on the grid, where the ring's order is the order of time.
+    ages = jnp.arange(TAPS)
+    saved = jnp.where((work.position > 0)[:, None, None, None], conv[work.slot], 0)
+    before = jnp.where((work.first > 0)[:, None, None, None], saved, inputs_at(ages - TAPS))
+    newest = work.length[:, None] - 1 - (work.length[:, None] - 1 - ages) % TAPS
+    after = jnp.where((newest >= 0)[..., None, None], inputs_at(newest), before)
+    sink = jnp.where(work.sink >= 0, work.sink, len(conv))
+    # The barrier makes every read of the old state come before the write, which is then in place.
+    before, after, conv = lax.optimization_barrier((before, after, conv))
+    conv = conv.at[sink].set(after, mode="drop", unique_indices=True)
+    if work.form.mosaic:
+        return _kernel(projected, before, taps, work, keys), conv
+
+    def chunk(_: None, i: jax.Array, projected: jax.Array) -> tuple[None, jax.Array]:
+        x = projected[:, :channels].reshape(GRID, *shape)
+        x = jnp.concatenate([before[i], x])
+        window = [x[tap + 1 : tap + 1 + GRID] for tap in range(TAPS)]
+        return None, mix(window, taps, keys).astype(projected.dtype)
+
+    return scan_tiles(chunk, None, work.live, GRID, projected)[1], conv
+
+
+def _kernel(
+    projected: jax.Array, before: jax.Array, taps: jax.Array, work: Chunks, keys: int
+) -> jax.Array:
+    """Each warp walks one tile through a chunk, with the window in registers."""
+    rows, burst, layout = len(projected), 8, hopper.row_layout()
+    tiles, size = taps.shape[1:]
+
+    def convolution(live: Ref, projected: Ref, before: Ref, taps: Ref, out: Ref) -> None:
+        chunk, team = lax.axis_index("chunk"), lax.axis_index("team")
+        mine = block(team, 4)
+        weights = [hopper.read(taps.at[tap, mine], layout) for tap in range(taps.shape[0])]
+        hopper.follow(work.form)
+        scale = jnp.where(team * 4 < keys, size**-0.5, 1.0)
+
+        def walk(normed: bool) -> None:
+            def turn(index: jax.Array, window: Any) -> Any:
+                top = chunk * GRID + index * burst
+                window += [hopper.read(projected.at[top + i, mine], layout) for i in range(burst)]
+                for i in range(burst):
+                    x = window[i] * weights[0]
+                    for tap in range(1, TAPS):
+                        x += window[i + tap] * weights[tap]
+                    x = hopper.silu(sum(weights[TAPS:], x))
+                    if normed:
+                        factor = lax.rsqrt(jnp.sum(x * x, axis=1) + L2_EPS) * scale
+                        x *= hopper.per_row(factor, x)
+                    out[top + i, mine] = x.astype(out.dtype)
+                return window[burst:]
+
+            start = [hopper.read(before.at[chunk, tap, mine], layout) for tap in range(1, TAPS)]
+            lax.fori_loop(0, GRID // burst, turn, start)
+
+        @pl.when(chunk * GRID < live[0])
+        def _() -> None:
+            if keys:
+                lax.cond(team * 4 < 2 * keys, lambda: walk(True), lambda: walk(False))
+            else:
+                walk(False)
+
+    out = jax.ShapeDtypeStruct((rows, tiles, size), projected.dtype)
+    grid = {"chunk": rows // GRID, "team": tiles // 4}
+    return hopper.launch(convolution, work.form, out, grid)(
+        work.live, projected.reshape(rows, -1, size), before, taps
+    )

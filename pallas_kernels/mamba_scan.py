@@ -1,0 +1,185 @@
+"""The chunked scan of Mamba-2 over packed sequences.
+
+Chunks lie on each sequence's own grid and are computed alike wherever they stand in the step. With
+g the running sum of the log decays in a chunk and S the state before it:
+
+    fade[i, j] = exp(g[i] - g[j]) * dt[j] for j <= i
+    out        = exp(g) * (C @ S.T) + skip * x + ((C @ B.T) * fade) @ x
+    S          = exp(g[-1]) * S + (exp(g[-1] - g) * dt * x).T @ B
+
+Padding has dt = 0, so it leaves the state as it is.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import GRID, hopper, mamba, recurrent
+from pallas_kernels.hopper import WGMMA, Ref, block
+from pallas_kernels.mamba import Heads, Weights
+from pallas_kernels.tiles import EXACT
+from pallas_kernels.work import Chunks
+
+
+def scan(
+    mixed: jax.Array,
+    projected: jax.Array,
+    weights: Weights,
+    rec: jax.Array,
+    work: Chunks,
+    heads: Heads,
+) -> tuple[jax.Array, jax.Array]:
+    """mixed: x, B and C, convolved. projected: [rows, any]. Returns [rows, inner] and `rec`."""
+    mixed, raw = mixed.reshape(len(mixed), -1), projected[:, heads.dt : heads.dt + heads.count]
+    dt, g = recurrent.chunk_gates(lambda raw: mamba.gates(raw, weights), raw, work)
+    if work.form.mosaic:
+        return _kernel(mixed, recurrent.by_head(dt, g), weights.skip, rec, work, heads)
+    chunk = functools.partial(_chunk, weights.skip, heads)
+    return recurrent.scan_chunks(chunk, rec, work, mixed, dt, g)
+
+
+def _chunk(
+    skip: jax.Array, heads: Heads, held: jax.Array, mixed: jax.Array, dt: jax.Array, g: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Axes: tokens i and j, group a, member m, a head's column p and the state's column n."""
+    dot = functools.partial(jnp.einsum, precision=EXACT)
+    grouped = (heads.groups, heads.members)
+    x, b, c = mamba.split(mixed.astype(jnp.float32), heads)
+    x, matrices = x.transpose(1, 2, 0, 3), held.reshape(*grouped, heads.size, heads.state)
+    dt, g = (gate.T.reshape(*grouped, GRID, 1) for gate in (dt, g))
+    fade = jnp.exp(jnp.where(jnp.tri(GRID, dtype=bool), g - g.mT, -jnp.inf)) * dt.mT
+    within = dot("ian,jan->aij", c, b)[:, None] * fade
+    out = jnp.exp(g) * dot("ian,ampn->amip", c, matrices) + skip.reshape(*grouped, 1, 1) * x
+    out += dot("amij,amjp->amip", within, x)
+    last = g[:, :, -1:]
+    matrices = jnp.exp(last) * matrices + dot("amjp,jan->ampn", jnp.exp(last - g) * dt * x, b)
+    out = out.transpose(2, 0, 1, 3).reshape(GRID, -1)
+    return matrices.reshape(held.shape), out.astype(mixed.dtype)
+
+
+def _kernel(
+    mixed: jax.Array, gates: jax.Array, skip: jax.Array, rec: jax.Array, work: Chunks, heads: Heads
+) -> tuple[jax.Array, jax.Array]:
+    """A block carries one head's matrix through every chunk, in registers.
+
+    It holds the transpose, so that a head's size is the tensor cores' N and need not be 64.
+    """
+    size, state, stages = heads.size, heads.state, 3
+
+    def mamba_scan(
+        live: Ref,
+        slots: Ref,
+        positions: Ref,
+        firsts: Ref,
+        sinks: Ref,
+        mixed: Ref,
+        gates: Ref,
+        skips: Ref,
+        rec: Ref,
+        out: Ref,
+        xs: Ref,
+        bs: Ref,
+        cs: Ref,
+        gs: Ref,
+        narrow: Ref,
+        weighted: Ref,
+        staged: Ref,
+        full: Ref,
+        empty: Ref,
+    ) -> None:
+        head, warpgroup = lax.axis_index("head"), lax.axis_index("warpgroup")
+        skip = skips[head]
+        hopper.follow(work.form)
+        chunks = hopper.div(live[0], GRID)
+
+        def load(chunk: jax.Array) -> None:
+            stage, tokens = hopper.await_room(empty, chunk, stages), mixed.at[block(chunk, GRID)]
+            group = hopper.div(head, heads.members)
+            for source, to in (
+                (tokens.at[:, block(head, size)], xs),
+                (tokens.at[:, block(heads.inner // state + group, state)], bs),
+                (tokens.at[:, block(heads.c // state + group, state)], cs),
+                (gates.at[chunk, head], gs),
+            ):
+                plgpu.copy_gmem_to_smem(source, to.at[stage], full.at[stage])
+
+        def resume(chunk: jax.Array) -> jax.Array:
+            saved = hopper.read_transposed(rec.at[slots[chunk], head])
+            return hopper.zero_unless(positions[chunk] > 0, saved)
+
+        def advance(chunk: jax.Array, carry: Any) -> Any:
+            held, first = carry
+            # Read a turn early, these are there by the time they are needed.
+            sink, next_first = sinks[chunk], firsts[jnp.minimum(chunk + 1, chunks - 1)]
+            held = lax.cond(first > 0, lambda: resume(chunk), lambda: held)
+            stage = hopper.rem(chunk, stages)
+            x, b, c = xs.at[stage], bs.at[stage], cs.at[stage]
+
+            def read_gates(axis: int) -> list[jax.Array]:
+                return [hopper.read(gs.at[stage, i], WGMMA.reduce(1 - axis)) for i in (0, 1)]
+
+            plgpu.barrier_wait(full.at[stage])
+            (dt, g), last = read_gates(0), gs[stage, 1, GRID - 1]
+
+            def stage_operands() -> None:
+                values = plgpu.load(x, layout=WGMMA).astype(jnp.float32)
+                values *= hopper.per_row(jnp.exp(last - g) * dt, values)
+                hopper.write_transposed(weighted, values)
+                hopper.write_transposed(narrow, held)
+                plgpu.commit_smem()
+
+            within = hopper.product(c, b.transpose((1, 0)), meanwhile=stage_operands)
+            dt_across, g_across = (hopper.per_column(gate, within) for gate in read_gates(1))
+            seen = hopper.iota(within.shape, 1) <= hopper.iota(within.shape, 0)
+            gap = jnp.where(seen, hopper.per_row(g, within) - g_across, -jnp.inf)
+            within = (within * jnp.exp(gap) * dt_across).astype(xs.dtype)
+
+            y = hopper.product(c, narrow.transpose((1, 0)))
+            y *= hopper.per_row(jnp.exp(g), y)
+            y += plgpu.load(x, layout=WGMMA).astype(jnp.float32) * skip
+            y = hopper.accumulate(y, within, x)
+            mine = staged.at[hopper.rem(chunk, 2)]
+            plgpu.wait_smem_to_gmem(1, wait_read_only=True)
+            mine[...] = y.astype(staged.dtype)
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(mine, out.at[block(chunk, GRID), block(head, size)])
+
+            held = hopper.accumulate(
+                held * jnp.exp(last), b.transpose((1, 0)), weighted.transpose((1, 0))
+            )
+            plgpu.barrier_arrive(empty.at[stage])
+            pl.when(sink >= 0)(lambda: hopper.write_transposed(rec.at[sink, head], held))
+            return held, next_first
+
+        @pl.when(warpgroup == 1)
+        def _() -> None:
+            pl.loop(0, chunks)(load)
+            hopper.drain(empty, chunks, stages)
+
+        @pl.when(warpgroup == 0)
+        def _() -> None:
+            lax.fori_loop(0, chunks, advance, (hopper.filled((state, size), 0, WGMMA), firsts[0]))
+            plgpu.wait_smem_to_gmem(0)
+
+    scratch = {
+        "xs": hopper.operand((stages, GRID, size)),
+        "bs": hopper.operand((stages, GRID, state)),
+        "cs": hopper.operand((stages, GRID, state)),
+        "gs": hopper.plain((stages, 2, GRID)),
+        "narrow": hopper.operand((size, state)),
+        "weighted": hopper.operand((size, GRID)),
+        "staged": hopper.operand((2, GRID, size)),
+        "full": plgpu.Barrier(num_arrivals=4, num_barriers=stages),
+        "empty": plgpu.Barrier(num_barriers=stages),
+    }
+    matrices = jax.new_ref(rec)
+    shape = jax.ShapeDtypeStruct((len(mixed), heads.inner), mixed.dtype)
+    out = hopper.launch(mamba_scan, work.form, shape, {"head": heads.count}, scratch, warpgroups=2)(
+        work.live, work.slot, work.position, work.first, work.sink, mixed, gates, skip, matrices
+    )
+    return out, jax.freeze(matrices)

@@ -1,0 +1,214 @@
+"""Mamba-2 token by token: convolution and recurrence.
+
+Every sum runs within one head of one row, in an order that depends on the state's size alone. A
+plain step and a run of drafts go through the same code, so a token gets the same bits in either.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import convolution, hopper, mamba, recurrent
+from pallas_kernels.hopper import LANES, Ref, block
+from pallas_kernels.mamba import Heads, Weights
+from pallas_kernels.recurrent import TAPS, State
+from pallas_kernels.work import Rows, Runs, Tentative, run_lengths
+
+_FLAT, _MATRIX = hopper.flat_layout(LANES), hopper.row_layout(lanes=8)
+
+
+def step(
+    projected: jax.Array, weights: Weights, state: State, work: Rows, heads: Heads
+) -> tuple[jax.Array, Any]:
+    """projected: [rows, any]. Returns f32[rows, inner] and the state, `Tentative` in a run."""
+    if work.form.mosaic:
+        out, state, *updates = _step_kernel(projected, weights, state, work, heads)
+    else:
+        token, updates = functools.partial(_token, weights, heads), []
+        out, state = recurrent.step_rows(token, projected, state, work)
+    return out, Tentative(state, (projected, *updates)) if isinstance(work, Runs) else state
+
+
+def commit(pending: Any, weights: Weights, state: State, work: Runs, heads: Heads) -> State:
+    """Takes the accepted drafts into the state."""
+    if work.form.mosaic:
+        return _commit_kernel(pending, state, work, heads)
+    return recurrent.commit_rows(functools.partial(_token, weights, heads), pending[0], state, work)
+
+
+def _token(
+    weights: Weights, heads: Heads, rec: jax.Array, window: list[jax.Array], projected: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    x, b, c = mamba.split(convolution.mix(window, weights.taps).reshape(-1), heads)
+    dt, log_decay = mamba.gates(projected[heads.dt : heads.dt + heads.count], weights)
+    x = x.reshape(heads.count, -1)
+    b, c = (jnp.repeat(shared, heads.members, axis=0)[:, None] for shared in (b, c))
+    x, b, c, value, decay = lax.optimization_barrier((x, b, c, dt[:, None] * x, jnp.exp(log_decay)))
+    rec = lax.optimization_barrier(rec * decay[:, None, None] + value[..., None] * b)
+    return rec, jnp.sum(rec * c, axis=-1) + weights.skip[:, None] * x
+
+
+def _own_tiles(head: jax.Array, heads: Heads) -> list[tuple[jax.Array, Any]]:
+    """The tiles of the ring that a head's block stores: whether each exists, and its columns."""
+    count = heads.mixed // LANES
+    tiles = [head + start for start in range(0, count, heads.count)]
+    return [(tile < count, block(jnp.minimum(tile, count - 1), LANES)) for tile in tiles]
+
+
+def _store_if(wanted: jax.Array, ref: Ref, value: jax.Array) -> None:
+    @pl.when(wanted)
+    def _() -> None:
+        ref[...] = value
+
+
+def _load(ref: Ref) -> jax.Array:
+    """As stored: widening would wait for the load."""
+    return plgpu.load(ref, layout=_FLAT, optimized=False)
+
+
+def _step_kernel(
+    projected: jax.Array, weights: Weights, state: State, work: Rows, heads: Heads
+) -> tuple[Any, ...]:
+    """A block takes one head's matrix, in registers, through the run that starts at its row.
+
+    A run also gives each token's dt * x and B, as f32[rows, inner + groups * state], and its
+    decay, as f32[rows, count].
+    """
+    rows, size = len(projected), heads.size
+
+    def mamba_step(
+        counts: Ref,
+        slots: Ref,
+        positions: Ref,
+        projected: Ref,
+        weights: Any,
+        conv: Ref,
+        rec: Ref,
+        out: Ref,
+        *updates: Ref,
+        vectors: Ref,
+    ) -> None:
+        row, head = lax.axis_index("row"), lax.axis_index("head")
+        group = hopper.div(head, heads.members)
+        # A thread convolves one column each of x, B and C. Those past the head's x go unused.
+        starts = (head * size, heads.inner + group * LANES, heads.c + group * LANES)
+        sources = [pl.ds(start, LANES) for start in starts]
+        taps = [[_load(weights.taps.at[t, s]) for t in range(TAPS + 1)] for s in sources]
+        rate, bias, skip = weights.rate[head], weights.bias[head], weights.skip[head]
+        hopper.follow(work.form)
+        count, slot, position = counts[row], slots[row], positions[row]
+
+        def fetch(t: jax.Array) -> list[jax.Array]:
+            mine = projected.at[row + t]
+            return [*(_load(mine.at[source]) for source in sources), mine[heads.dt + head]]
+
+        def token(t: jax.Array, carry: Any) -> Any:
+            held, windows, fetched = carry
+            *newest, raw = (value.astype(jnp.float32) for value in fetched)
+            fetched = fetch(jnp.minimum(t + 1, count - 1))
+            windows = [[*window, x] for window, x in zip(windows, newest, strict=True)]
+            for i, (window, tap) in enumerate(zip(windows, taps, strict=True)):
+                total = tap[TAPS]
+                for age in range(TAPS):
+                    total += window[age] * tap[age]
+                vectors[i] = hopper.silu(total)
+
+            dt = _softplus(raw + bias)
+            x = hopper.read(vectors.at[0, :size], _MATRIX.reduce(1))
+            b, c = (hopper.read(vectors.at[i], _MATRIX.reduce(0)) for i in (1, 2))
+            value, decay = x * dt, jnp.exp(dt * rate)
+            held = recurrent.update(held, decay, value, b)
+            y = jnp.sum(held * hopper.per_column(c, held), axis=1)
+            out[row + t, block(head, size)] = y + x * skip
+            _store_if(t == 0, rec.at[slot, head], held)
+            if updates:
+                operands, decays = updates
+                operands[row + t, block(head, size)] = value
+                decays[row + t, head] = decay
+                leads = head == group * heads.members
+                _store_if(leads, operands.at[row + t, sources[1]], _load(vectors.at[1]))
+            return held, [window[1:] for window in windows], fetched
+
+        # These need nothing of the step's table, so they are on their way while it is read.
+        own = _own_tiles(head, heads)
+        first, inputs = fetch(jnp.int32(0)), [_load(projected.at[row, tile]) for _, tile in own]
+
+        @pl.when(count > 0)
+        def _() -> None:
+            ages = [hopper.rem(position + age, TAPS) for age in range(1, TAPS)]
+            windows = [[hopper.read(conv.at[slot, a, s], _FLAT) for a in ages] for s in sources]
+            held = hopper.read(rec.at[slot, head], _MATRIX)
+            lax.fori_loop(0, count, token, (held, windows, first))
+            for (exists, tile), value in zip(own, inputs, strict=True):
+                _store_if(exists, conv.at[slot, hopper.rem(position, TAPS), tile], value)
+
+    widths = (heads.inner, heads.c, heads.count) if isinstance(work, Runs) else (heads.inner,)
+    conv, rec = _open(state)
+    flat = weights.replace(taps=weights.taps.reshape(TAPS + 1, -1))
+    out, *updates = hopper.launch(
+        mamba_step,
+        work.form,
+        [jax.ShapeDtypeStruct((rows, width), jnp.float32) for width in widths],
+        {"row": rows, "head": heads.count},
+        {"vectors": hopper.plain((3, LANES))},
+    )(run_lengths(work), work.slot, work.position, projected, flat, conv, rec)
+    return out, _close(conv, rec, heads), *updates
+
+
+def _commit_kernel(pending: Any, state: State, work: Runs, heads: Heads) -> State:
+    """Repeats the step's update of the matrix, with the operands that the step had."""
+
+    def mamba_commit(
+        counts: Ref, slots: Ref, positions: Ref, pending: Any, conv: Ref, rec: Ref
+    ) -> None:
+        hopper.follow(work.form)
+        projected, operands, decays = pending
+        row, head = lax.axis_index("row"), lax.axis_index("head")
+        count, slot, position = counts[row], slots[row], positions[row]
+        shared = pl.ds(heads.inner + hopper.div(head, heads.members) * LANES, LANES)
+
+        def fetch(t: Any) -> tuple[jax.Array, ...]:
+            at = row + jnp.minimum(t, count - 1)
+            value = hopper.read(operands.at[at, block(head, heads.size)], _MATRIX.reduce(1))
+            return decays[at, head], value, hopper.read(operands.at[at, shared], _MATRIX.reduce(0))
+
+        def token(t: jax.Array, carry: Any) -> Any:
+            fetched = fetch(t + 1)
+            return recurrent.update(carry[0], *carry[1]), fetched
+
+        @pl.when(count > 1)
+        def _() -> None:
+            held = hopper.read(rec.at[slot, head], _MATRIX)
+            newest = [jnp.maximum(count - age, 0) for age in range(1, TAPS + 1)]
+            places = [(t, *own) for t in newest for own in _own_tiles(head, heads)]
+            inputs = [_load(projected.at[row + t, tile]) for t, _, tile in places]
+            rec[slot, head] = lax.fori_loop(1, count, token, (held, fetch(1)))[0]
+            for (t, exists, tile), value in zip(places, inputs, strict=True):
+                _store_if(exists, conv.at[slot, hopper.rem(position + t, TAPS), tile], value)
+
+    conv, rec = _open(state)
+    grid = {"row": len(work.slot), "head": heads.count}
+    hopper.launch(mamba_commit, work.form, (), grid)(
+        work.count, work.slot, work.position, pending, conv, rec
+    )
+    return _close(conv, rec, heads)
+
+
+def _softplus(x: jax.Array) -> jax.Array:
+    # Steps as small as 1e-4 are usual, and there the approximate logarithm is too coarse.
+    small = jnp.exp(-jnp.abs(x))
+    series = small * (1.0 + small * (small * (1 / 3) - 0.5))
+    return jnp.maximum(x, 0.0) + jnp.where(small < 0.02, series, jnp.log(1.0 + small))
+
+
+def _open(state: State) -> tuple[Ref, Ref]:
+    return jax.new_ref(state.conv.reshape(len(state.conv), TAPS, -1)), jax.new_ref(state.rec)
+
+
+def _close(conv: Ref, rec: Ref, heads: Heads) -> State:
+    return State(jax.freeze(conv).reshape(-1, TAPS, *heads.tiles), jax.freeze(rec))
