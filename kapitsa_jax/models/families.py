@@ -1,12 +1,13 @@
 """The supported families, by the `model_type` of their config.json."""
 
 from kapitsa_jax.errors import StartupError
-from kapitsa_jax.models import llama, qwen3_5, qwen3_5_moe
+from kapitsa_jax.models import llama, nemotron_h, qwen3_5, qwen3_5_moe
 from kapitsa_jax.models.config import Config
 from kapitsa_jax.models.source import Source
 
 FAMILIES = {
     "llama": llama.configure,
+    "nemotron_h": nemotron_h.configure,
     "qwen3_5": qwen3_5.configure,
     "qwen3_5_text": qwen3_5.configure,
     "qwen3_5_moe": qwen3_5_moe.configure,

@@ -15,9 +15,11 @@ from kapitsa_jax.errors import StartupError
 from kapitsa_jax.models import decoder, fields
 from kapitsa_jax.models.blocks import Attention, Mlp
 from kapitsa_jax.models.config import Block, Config, Context, Layer, Tensor
+from kapitsa_jax.models.experts import Experts
 from pallas_kernels import convolution, mamba, mamba_scan, mamba_step, matmul, norm
 from pallas_kernels.hopper import LANES
 from pallas_kernels.recurrent import TAPS, State
+from pallas_kernels.router import Routing
 from pallas_kernels.work import Chunks, Runs
 
 # The letters of `hybrid_override_pattern`, by the names that transformers has written for them.
@@ -156,3 +158,19 @@ def _mamba_heads(given: Mapping[str, Any]) -> mamba.Heads:
         groups=groups,
         state=fields.count(given, "ssm_state_size", 128),
     )
+
+
+def _experts(given: Mapping[str, Any], width: int) -> Experts:
+    fields.expect(given, moe_latent_size=None)
+    routing = Routing(
+        experts=fields.count(given, "n_routed_experts"),
+        chosen=fields.count(given, "num_experts_per_tok"),
+        sigmoid=True,
+        groups=fields.count(given, "n_group", 1),
+        kept_groups=fields.count(given, "topk_group", 1),
+        normalise=bool(given.get("norm_topk_prob", True)),
+        scale=fields.number(given, "routed_scaling_factor", 1.0),
+    )
+    inner = fields.count(given, "moe_intermediate_size")
+    shared_inner = fields.count(given, "moe_shared_expert_intermediate_size")
+    return Experts(width, inner, shared_inner, routing, gated=False)
