@@ -65,6 +65,15 @@ class Tokenizer:
         self._cache: Recent[tuple[str, str], Tokens] = Recent(_CACHE_BYTES)
         self.limit = 1 << 18  # `encode` gives up beyond this many tokens.
 
+    @property
+    def opening(self) -> Tokens:
+        """What the tokenizer puts before a text, such as BOS."""
+        return self._frame[0]
+
+    def limit_cache(self, size: int) -> None:
+        """From now on keeps only so many bytes of recent texts and their tokens."""
+        self._cache = Recent(size)
+
     def to_json(self) -> str:
         return self._backend.to_str()
 

@@ -5,15 +5,12 @@ Exits with status 1 if any bits differ from a cold run's. Its cache is a tempora
 inside --cache_dir if that flag is given. Sizes default to what suits the device.
 """
 
-import atexit
 import contextlib
 import dataclasses
 import json
 import math
-import shutil
 import signal
 import sys
-import tempfile
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -78,7 +75,7 @@ def main(arguments: list[str]) -> None:
     model = engine_flags.model_options("tiny-hybrid")
     find_source(model.model, model.revision)  # A wrong name is told before anything is measured.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Runs the clean-up.
-    report = _measure(model, _scratch_tiers(), sections, traces)
+    report = _measure(model, engine_flags.scratch_tiers(), sections, traces)
     if _JSON.value:
         print(json.dumps(report, indent=2))
     if report["same_bits"] is False:
@@ -123,21 +120,6 @@ def _traces(names: list[str]) -> list[Trace]:
         dataclasses.replace(trace, requests=trace.requests[: _TRACE_REQUESTS.value])
         for trace in read_traces(Path(name).expanduser() for name in names)
     ]
-
-
-def _scratch_tiers() -> TierOptions:
-    tiers = dataclasses.replace(engine_flags.tier_options(), shutdown_seconds=0)
-    if tiers.cache_dir is None:
-        return tiers
-    parent = tiers.cache_dir if engine_flags.CACHE_DIR.present else Path(tempfile.gettempdir())
-    try:
-        parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder = tempfile.mkdtemp(prefix="kapitsa-bench-", dir=parent)
-    except OSError as error:
-        raise StartupError(f"Cannot make a folder in {parent}: {error.strerror}.") from error
-    # A write may outlast the engine's `close`, but its thread is joined before exit hooks run.
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return dataclasses.replace(tiers, cache_dir=Path(folder))
 
 
 def _measure(
