@@ -8,7 +8,7 @@ from kapitsa_jax.cache.keys import Key
 from kapitsa_jax.cache.rates import Rates
 from kapitsa_jax.cache.tree import Tree
 
-type Tier = Literal["device", "host", "disk"]
+type Tier = Literal["device", "host", "disk", "remote"]
 type Reading = Literal["measured", "always", "never"]
 
 # A read leaves the device free for others, so it wins a near tie.
@@ -37,9 +37,19 @@ class Index:
     snapshot_pages: int
     reading: Reading = "measured"
 
+    @property
+    def trees(self) -> dict[Tier, Tree[Any]]:
+        """Of the tiers that are on, from the top."""
+        trees: dict[Tier, Tree[Any] | None] = {
+            "device": self.device,
+            "host": self.host,
+            "disk": self.disk,
+        }
+        return {tier: tree for tier, tree in trees.items() if tree}
+
     def match(self, keys: Sequence[Key], limit: int) -> int:
         """The depth at which a prompt leaves every cached path."""
-        return max(tree.match(keys, limit) for tree in (self.device, self.host, self.disk) if tree)
+        return max(tree.match(keys, limit) for tree in self.trees.values())
 
     def resident(self, keys: Sequence[Key], limit: int) -> Plan:
         """The best plan that reads nothing."""

@@ -12,6 +12,7 @@ type Key = bytes
 
 BLOCK_TOKENS = GRID
 BLOCK_BYTES = 4 * BLOCK_TOKENS
+TAG_BYTES = 8
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,7 +36,7 @@ def root_key(namespace: bytes, salt: str) -> Key:
 
 def tenant_tag(tenant: str) -> bytes:
     """Starts each of a tenant's roots, so that its entries can be found without their salts."""
-    return sha256(b"tenant" + tenant.encode("utf-8", "surrogatepass")).digest()[:8]
+    return sha256(b"tenant" + tenant.encode("utf-8", "surrogatepass")).digest()[:TAG_BYTES]
 
 
 def snapshot_key(block: Key) -> Key:

@@ -1,10 +1,13 @@
 """The prefix tree of one tier. With a block, a tier holds every block before it."""
 
+import collections
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from kapitsa_jax.cache.eviction import Policy, Ranking
-from kapitsa_jax.cache.keys import Key, Prefix
+from kapitsa_jax.cache.keys import TAG_BYTES, Key, Prefix
 from kapitsa_jax.cache.nodes import Block, Checkpoint, Usage
+
+_REMEMBERED = 1 << 15  # Evictions.
 
 
 class Tree[P]:
@@ -14,6 +17,11 @@ class Tree[P]:
         self.blocks: dict[Key, Block[P]] = {}
         self.checkpoints: dict[Key, Checkpoint[P]] = {}
         self.held = 0  # Blocks that eviction cannot free.
+        # Each tenant's checkpoints, by the tag that starts its roots, most recently used last.
+        self.tenants: dict[bytes, dict[Checkpoint[P], None]] = {}
+        # Where a prompt could have resumed before a recent eviction. Only explanations use it.
+        self.evicted: collections.OrderedDict[Key, None] = collections.OrderedDict()
+        self._first_blocks: collections.Counter[Key] = collections.Counter()  # By root.
         self._snapshot_pages = 0
         self._ranking: Ranking[P] = Ranking(policy)
         self._on_prune = on_prune
@@ -41,6 +49,13 @@ class Tree[P]:
         nearest = _at_or_above(self.find(keys, self.match(keys, limit)))
         return nearest.lineage() if nearest else iter(())
 
+    def goes_on(self, prefix: Prefix, depth: int) -> bool:
+        """Whether any block here follows the prefix's first `depth`."""
+        if not depth:
+            return prefix.root in self._first_blocks
+        block = self.find(prefix.keys, depth)
+        return block is not None and bool(block.children)
+
     def victims(self, now: float) -> Iterator[Checkpoint[P]]:
         """Checkpoints in eviction order, until the tree next changes."""
         return self._ranking.order(now)
@@ -52,6 +67,8 @@ class Tree[P]:
         block = Block(key, parent, index + 1, page, prefix.root, prefix.block(index), [])
         if parent:
             parent.children.append(block)
+        else:
+            self._first_blocks[block.root] += 1
         self.blocks[key] = block
         return block
 
@@ -70,6 +87,7 @@ class Tree[P]:
             above.usage.superseded = True
             self._ranking.update(above)
         block.checkpoint = self.checkpoints[block.key] = checkpoint
+        self.tenants.setdefault(_tag(checkpoint), {})[checkpoint] = None
         self._snapshot_pages += len(snapshot)
         self._ranking.update(checkpoint)
         return checkpoint
@@ -79,6 +97,9 @@ class Tree[P]:
         above = checkpoint.above
         checkpoint.block.checkpoint = None
         del self.checkpoints[checkpoint.key]
+        del self.tenants[tag := _tag(checkpoint)][checkpoint]
+        if not self.tenants[tag]:
+            del self.tenants[tag]
         self._snapshot_pages -= len(checkpoint.snapshot)
         self._ranking.discard(checkpoint)
         for lower in checkpoint.below:
@@ -89,11 +110,19 @@ class Tree[P]:
             self._ranking.update(above)
         if len(checkpoint.below) == 1:
             self._ranking.update(next(iter(checkpoint.below)))  # It now saves more.
-        self._prune(checkpoint.block)
+        pruned = self._prune(checkpoint.block)
+        # Without snapshots, every prompt that loses by this passes the first block that went.
+        lost = checkpoint.block if checkpoint.snapshot else pruned
+        if lost and not checkpoint.usage.partial:
+            self.evicted[lost.key] = None
+            if len(self.evicted) > _REMEMBERED:
+                self.evicted.popitem(last=False)
 
     def touch(self, checkpoint: Checkpoint[P], now: float) -> None:
         checkpoint.usage.used = now
         checkpoint.offered = False
+        recent = self.tenants[_tag(checkpoint)]
+        recent[checkpoint] = recent.pop(checkpoint)
         self._ranking.update(checkpoint)
 
     def use(
@@ -134,14 +163,19 @@ class Tree[P]:
             block = block.parent
         self._prune(held)
 
-    def _prune(self, block: Block[P] | None) -> None:
+    def _prune(self, block: Block[P] | None) -> Block[P] | None:
+        """Gives the last block that it removed, which is the shallowest."""
+        pruned = None
         while block is not None and not (block.children or block.holds or block.checkpoint):
             del self.blocks[block.key]
             if block.parent:
                 block.parent.children.remove(block)
+            elif left := self._first_blocks.pop(block.root) - 1:
+                self._first_blocks[block.root] = left
             if self._on_prune:
                 self._on_prune(block)
-            block = block.parent
+            pruned, block = block, block.parent
+        return pruned
 
 
 def kept_by[P](checkpoint: Checkpoint[P]) -> Iterator[Block[P]]:
@@ -162,6 +196,10 @@ def needing[P](block: Block[P]) -> list[Checkpoint[P]]:
     for checkpoint in found:
         found.extend(checkpoint.below)
     return found
+
+
+def _tag[P](checkpoint: Checkpoint[P]) -> bytes:
+    return checkpoint.block.root[:TAG_BYTES]
 
 
 def _at_or_above[P](block: Block[P] | None) -> Checkpoint[P] | None:

@@ -5,8 +5,9 @@ import contextlib
 import dataclasses
 import secrets
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Any, Self
 
+from kapitsa_jax.cache.keys import BLOCK_TOKENS
 from kapitsa_jax.chat import grammars
 from kapitsa_jax.chat.conversation import Conversation, Message
 from kapitsa_jax.chat.model import ChatModel
@@ -16,10 +17,11 @@ from kapitsa_jax.chat.replies import Growth, Reply
 from kapitsa_jax.chat.tokenizer import CALL
 from kapitsa_jax.engine.checks import check_request
 from kapitsa_jax.engine.link import EngineLink, Inbox
-from kapitsa_jax.engine.requests import Request, Sampling, Token
+from kapitsa_jax.engine.requests import Request, Reuse, Sampling, Token
 from kapitsa_jax.errors import RequestError
 
 _BANNED = -100.0
+_TIERS = ("device", "host", "disk", "remote")
 
 
 class OverloadedError(Exception):
@@ -60,6 +62,8 @@ class Generation:
         self.settings = settings
         self.replies: list[Reply] = []
         self.when_done: Callable[[], None] = lambda: None
+        self.messages: Sequence[Message] = ()  # Those of the prompt, if it is a conversation.
+        self.diverged_in: list[dict[str, Any]] = []
         self._link = link
         self._inbox: Inbox = asyncio.Queue()
         self._running: dict[int, Reply] = {}
@@ -84,11 +88,30 @@ class Generation:
 
     @property
     def cached_tokens(self) -> dict[str, int]:
-        """By tier. A prompt counts once, as the choice that computed most of it found it."""
-        n = self.settings.n
-        groups = (self.replies[start : start + n] for start in range(0, len(self.replies), n))
-        found = [min((r.reuse for r in group), key=lambda r: r.total) for group in groups]
-        return {tier: sum(getattr(r, tier) for r in found) for tier in ("device", "host", "disk")}
+        """By tier."""
+        found = [self._reuse(prompt) for prompt in range(len(self.prompts))]
+        return {tier: sum(getattr(reuse, tier) for reuse in found) for tier in _TIERS}
+
+    def cache_report(self) -> dict[str, Any]:
+        """How the first prompt fared. `find_divergence` fills in the messages."""
+        reuse = self._reuse(0)
+        return {
+            "matched_tokens": reuse.explanation.matched,
+            "resumed_at": reuse.total,
+            "tier": reuse.explanation.tier,
+            "reason": reuse.explanation.reason,
+            "diverged_in": self.diverged_in,
+        }
+
+    async def find_divergence(self) -> None:
+        """Finds the messages in the first block that differs from a cached prompt's."""
+        explanation, messages = self._reuse(0).explanation, self.messages
+        if not (explanation.diverged and messages):
+            return
+        span = (explanation.matched, explanation.matched + BLOCK_TOKENS)
+        with contextlib.suppress(RequestError):  # A template may refuse a variation.
+            found = await asyncio.to_thread(self.prompts[0].messages_within, *span, len(messages))
+            self.diverged_in = [{"index": index, "role": messages[index].role} for index in found]
 
     def add(self, request: Request, reply: Reply, grammar: str | None) -> None:
         self._running[self._link.submit(request, self._inbox, grammar)] = reply
@@ -112,9 +135,12 @@ class Generation:
         is_first, is_last = output.reuse is not None, reply.finish is not None
         return Update(reply, growths, output.token, is_first, is_last)
 
-    async def complete(self) -> None:
-        while not self.done:
-            await self.next_update()
+    def _reuse(self, prompt: int) -> Reuse:
+        """A prompt counts once, as the choice that computed most of it found it."""
+        n = self.settings.n
+        return min(
+            (r.reuse for r in self.replies[prompt * n : prompt * n + n]), key=lambda r: r.total
+        )
 
 
 class Generator:
@@ -145,6 +171,7 @@ class Generator:
         if conversation.tools and not syntax.tools:
             settings = self._without_calls(settings)
         generation = self._start([prompt], settings, syntax, grammar)
+        generation.messages = conversation.messages
         if settings.n == 1 and conversation.ending == "reply":
             generation.when_done = lambda: self._prepare_next_turn(conversation, generation)
         return generation

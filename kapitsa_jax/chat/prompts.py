@@ -1,8 +1,10 @@
 """From a conversation to token ids and the places worth a checkpoint."""
 
+import bisect
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +29,16 @@ class Prompt:
     stable_length: int | None = None
     hints: tuple[int, ...] = ()
     reasoning: Reasoning = "never"
+    # Where the text of a message starts, in tokens, by its index. Each call renders the prompt.
+    message_start: Callable[[int], int] = lambda index: 0
+
+    def messages_within(self, start: int, end: int, count: int) -> range:
+        """Those of its `count` messages that have tokens between two positions."""
+        at = functools.cache(self.message_start)
+        first = last = bisect.bisect_right(range(count), start, key=at)
+        while last < count and at(last) < end:
+            last += 1
+        return range(max(first - 1, 0), last)
 
 
 def build_prompt(model: ChatModel, conversation: Conversation, salt: str = "") -> Prompt:
@@ -44,6 +56,7 @@ def build_prompt(model: ChatModel, conversation: Conversation, salt: str = "") -
         stable_length,
         tuple(sorted(hint for hint in hints if 0 < hint < stable_length)),
         renderer.reasoning_after(text),
+        lambda index: position(renderer.message_start(text, index)),
     )
 
 
@@ -137,6 +150,14 @@ class _Renderer:
             with contextlib.suppress(RequestError):
                 offsets.append(_shared_offset(text, self._render(variation)))
         return offsets
+
+    def message_start(self, text: str, index: int) -> int:
+        turn = dict(self._turns[index])
+        for field in ("content", "reasoning_content"):
+            if field in turn:
+                turn[field] = _UNKNOWN + turn[field]
+        variation = [*self._turns[:index], turn, *self._turns[index + 1 :]]
+        return _shared_offset(text, self._render(variation))
 
     def _marked_variations(self) -> Iterator[list[Turn]]:
         messages, turns = self._conversation.messages, self._turns

@@ -50,6 +50,12 @@ _MAX_QUEUE = flags.DEFINE_integer(
     "Most sequences running or waiting; more get a 429.",
     lower_bound=1,
 )
+_DRAIN_SECONDS = flags.DEFINE_float(
+    "drain_seconds",
+    _DEFAULTS.drain_seconds,
+    "Most time that running requests get to finish after SIGTERM.",
+    lower_bound=0,
+)
 
 
 def main(arguments: list[str]) -> None:
@@ -74,6 +80,7 @@ def server_options() -> ServerOptions:
         allowed_origins=tuple(origin.rstrip("/") for origin in _ALLOWED_ORIGINS.value),
         chat_template=None if template is None else Path(template).expanduser(),
         max_queue=_MAX_QUEUE.value,
+        drain_seconds=_DRAIN_SECONDS.value,
     )
 
 

@@ -7,8 +7,9 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Literal
 
 from kapitsa_jax.cache.eviction import Policy, compute_per_byte
-from kapitsa_jax.cache.index import Reading
+from kapitsa_jax.cache.index import Reading, Tier
 from kapitsa_jax.cache.keys import root_key
+from kapitsa_jax.cache.outline import Outline
 from kapitsa_jax.engine.checks import check_request
 from kapitsa_jax.engine.device import Device
 from kapitsa_jax.engine.options import TierOptions
@@ -72,6 +73,10 @@ class Engine:
     @reading.setter
     def reading(self, reading: Reading) -> None:
         self._cache.index.reading = reading
+
+    def outline(self, tenant: str) -> dict[Tier, Outline]:
+        """What each tier holds of a tenant, which is the part of a salt before its first slash."""
+        return self._cache.outline(tenant)
 
     def submit(self, request: Request) -> None:
         """Queues a request, or raises RequestError."""

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from kapitsa_jax.cache.outline import Outline
 from kapitsa_jax.engine import wire
 from kapitsa_jax.engine.device import Capacity
 from kapitsa_jax.engine.grammar import Vocabulary
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 _READ_BYTES = 1 << 20
 _MAX_BACKGROUND = 32
+_OUTLINE_SECONDS = 0.1  # Between two outlines, each of which holds up the step loop a little.
 
 
 class EngineGoneError(Exception):
@@ -49,7 +51,8 @@ class EngineLink:
         self._ids = itertools.count()
         self._inboxes: dict[int, Inbox] = {}
         self._background: dict[int, Request] = {}
-        self._stats: collections.deque[asyncio.Future[dict[str, Any]]] = collections.deque()
+        self._asked: collections.deque[asyncio.Future[dict[str, Any]]] = collections.deque()
+        self._outlining = asyncio.Lock()
         self._open = True
 
     @property
@@ -89,12 +92,12 @@ class EngineLink:
                 self._send(wire.Cancel(id))
 
     async def stats(self) -> dict[str, Any]:
-        if not self._open:
-            raise EngineGoneError
-        answer = asyncio.get_running_loop().create_future()
-        self._stats.append(answer)
-        self._send(wire.AskStats())
-        return await answer
+        return await self._ask(wire.AskStats())
+
+    async def outline(self, tenant: str) -> dict[str, Outline]:
+        await self._outlining.acquire()
+        asyncio.get_running_loop().call_later(_OUTLINE_SECONDS, self._outlining.release)
+        return await self._ask(wire.AskOutline(tenant))
 
     def stop(self) -> None:
         """Fails every request, and lets the engine save its cache and exit."""
@@ -109,6 +112,14 @@ class EngineLink:
         """Waits for the process to end. Says how it did, unless all went well."""
         await self._listener
         return await self._ending()
+
+    async def _ask(self, question: wire.Down) -> dict[str, Any]:
+        if not self._open:
+            raise EngineGoneError
+        answer = asyncio.get_running_loop().create_future()
+        self._asked.append(answer)
+        self._send(question)
+        return await answer
 
     async def _ending(self) -> str | None:
         code = await asyncio.to_thread(self._process.wait)
@@ -136,8 +147,8 @@ class EngineLink:
                     self._deliver(output.request, output, last=output.finish is not None)
             case wire.Refused(id, reason, code):
                 self._deliver(id, RequestError(reason, code), last=True)
-            case wire.Stats(values) if self._stats:
-                if not (answer := self._stats.popleft()).done():
+            case wire.Answer(values) if self._asked:
+                if not (answer := self._asked.popleft()).done():
                     answer.set_result(values)
             case Capacity():
                 self._ready.set_result(message)
@@ -162,8 +173,8 @@ class EngineLink:
         for inbox in self._inboxes.values():
             inbox.put_nowait(EngineGoneError())
         self._inboxes.clear()
-        while self._stats:
-            if not (answer := self._stats.popleft()).done():
+        while self._asked:
+            if not (answer := self._asked.popleft()).done():
                 answer.set_exception(EngineGoneError())
 
 

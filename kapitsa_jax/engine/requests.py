@@ -6,6 +6,8 @@ from typing import Literal, Protocol
 import numpy as np
 import numpy.typing as npt
 
+from kapitsa_jax.cache.explanation import Explanation
+
 type Tokens = npt.NDArray[np.int32]
 
 MAX_TOP_LOGPROBS = 20
@@ -69,15 +71,17 @@ class Token:
 
 @dataclasses.dataclass(frozen=True)
 class Reuse:
-    """How many prompt tokens came from each tier."""
+    """How many prompt tokens came from each tier, and why no more did."""
 
     device: int = 0
     host: int = 0
     disk: int = 0
+    remote: int = 0
+    explanation: Explanation = dataclasses.field(default=Explanation(), compare=False)
 
     @property
     def total(self) -> int:
-        return self.device + self.host + self.disk
+        return self.device + self.host + self.disk + self.remote
 
 
 @dataclasses.dataclass(frozen=True)

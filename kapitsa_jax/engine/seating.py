@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 
 from kapitsa_jax.cache import placement
+from kapitsa_jax.cache.explanation import explain
 from kapitsa_jax.cache.index import Plan
 from kapitsa_jax.cache.keys import BLOCK_TOKENS, blocks_for
 from kapitsa_jax.cache.nodes import Block
@@ -129,10 +130,18 @@ class Seating:
         seat.position = seat.plan.depth * BLOCK_TOKENS
         seat.replay_until = sequence.length + len(generated)
         if sequence.reuse is None:
-            sequence.reuse = reuse = _reuse(seat.plan, sequence.salvaged)
-            self._stats.reused_device += reuse.device
-            self._stats.reused_host += reuse.host
-            self._stats.reused_disk += reuse.disk
+            self._report(sequence, seat.plan)
+
+    def _report(self, sequence: Sequence, plan: Plan) -> None:
+        if (salvaged := sequence.salvaged) and salvaged.base < plan.depth:
+            on_host = min(salvaged.on_host, plan.depth)
+            plan = dataclasses.replace(salvaged, depth=plan.depth, on_host=on_host)
+        unreadable = sequence.disk_limit < len(sequence.prefix.keys)
+        explanation = explain(self._cache.index, sequence.prefix, sequence.limit, plan, unreadable)
+        sequence.reuse = reuse = dataclasses.replace(_reuse(plan), explanation=explanation)
+        self._stats.reused_device += reuse.device
+        self._stats.reused_host += reuse.host
+        self._stats.reused_disk += reuse.disk
 
 
 def extend(seat: Seat, blocks: int) -> None:
@@ -158,11 +167,8 @@ def _hinted(sequence: Sequence) -> set[int]:
     return depths
 
 
-def _reuse(plan: Plan, salvaged: Plan | None) -> Reuse:
+def _reuse(plan: Plan) -> Reuse:
     """Blocks that were on the device but wanted a snapshot count for the snapshot's tier."""
-    if salvaged and salvaged.base < plan.depth:
-        on_host = min(salvaged.on_host, plan.depth)
-        plan = dataclasses.replace(salvaged, depth=plan.depth, on_host=on_host)
     read = plan.depth - plan.base
     host = read if plan.source == "host" else max(plan.on_host - plan.on_device, 0)
     return Reuse(plan.base * BLOCK_TOKENS, host * BLOCK_TOKENS, (read - host) * BLOCK_TOKENS)

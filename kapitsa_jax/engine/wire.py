@@ -41,6 +41,11 @@ class AskStats:
 
 
 @dataclasses.dataclass(frozen=True)
+class AskOutline:
+    tenant: str
+
+
+@dataclasses.dataclass(frozen=True)
 class Failed:
     """The engine did not start."""
 
@@ -57,12 +62,14 @@ class Refused:
 
 
 @dataclasses.dataclass(frozen=True)
-class Stats:
+class Answer:
+    """To the oldest question that has had none."""
+
     values: dict[str, Any]
 
 
-type Down = Open | Submit | Cancel | AskStats
-type Up = Capacity | Failed | list[Output] | Refused | Stats
+type Down = Open | Submit | Cancel | AskStats | AskOutline
+type Up = Capacity | Failed | list[Output] | Refused | Answer
 
 
 def pack(message: Down | Up) -> bytes:

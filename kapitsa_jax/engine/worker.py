@@ -106,7 +106,9 @@ class _Worker:
             case wire.Cancel(id):
                 self._cancel(id)
             case wire.AskStats():
-                self._channel.send(wire.Stats(dataclasses.asdict(self._engine.stats)))
+                self._channel.send(wire.Answer(dataclasses.asdict(self._engine.stats)))
+            case wire.AskOutline(tenant):
+                self._channel.send(wire.Answer({**self._engine.outline(tenant)}))
 
     def _watch_constraints(self) -> None:
         for id, constraint in list(self._constraints.items()):

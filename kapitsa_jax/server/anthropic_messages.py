@@ -230,8 +230,9 @@ class _Answer:
         self._reply = generation.replies[0]
         self._open: Part | None = None
         self._index = -1
+        self.id = f"msg_{secrets.token_hex(12)}"
         self._head = {
-            "id": f"msg_{secrets.token_hex(12)}",
+            "id": self.id,
             "type": "message",
             "role": "assistant",
             "model": model,
@@ -240,7 +241,7 @@ class _Answer:
 
     def whole(self) -> dict[str, Any]:
         content = [_block(part, part.text) for part in self._reply.parts]
-        return {**self._head, "content": content, **self._stop(), "usage": self._usage()}
+        return {**self._head, "content": content, **self._stop(), **self._totals()}
 
     def start(self) -> str:
         unfinished: dict[str, Any] = {"content": [], "stop_reason": None, "stop_sequence": None}
@@ -261,7 +262,7 @@ class _Answer:
         return named_event("ping")
 
     def end(self) -> str:
-        ending = named_event("message_delta", delta=self._stop(), usage=self._usage())
+        ending = named_event("message_delta", delta=self._stop(), **self._totals())
         return self._close_block() + ending + named_event("message_stop")
 
     def error(self, error: ApiError) -> str:
@@ -291,6 +292,9 @@ class _Answer:
             "length": "model_context_window_exceeded" if clamped else "max_tokens",
         }
         return {"stop_reason": reasons[reply.finish or "stop"], "stop_sequence": reply.stop_string}
+
+    def _totals(self) -> dict[str, Any]:
+        return {"usage": self._usage(), "cache": self._generation.cache_report()}
 
     def _usage(self) -> dict[str, int]:
         cached = self._reply.reuse.total

@@ -15,21 +15,37 @@ from kapitsa_jax.server import (
     tokens,
 )
 from kapitsa_jax.server.context import MAX_BODY_BYTES, STATE, State, tenant_of
-from kapitsa_jax.server.errors import as_api_error
+from kapitsa_jax.server.errors import ApiError, as_api_error
+from kapitsa_jax.server.keys import short_name
+from kapitsa_jax.server.record import CLIENT_LEFT, RECORD, Record
 from kapitsa_jax.server.stored_responses import StoredResponses
 
 _ROUTED = (status, openai_chat, openai_completions, openai_responses, anthropic_messages, tokens)
-_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_SOON = {"Retry-After": "1"}
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _SOON, 503: _SOON}
 
 
 def create_app(state: State) -> web.Application:
-    app = web.Application(middlewares=[_errors, _guard], client_max_size=MAX_BODY_BYTES)
+    app = web.Application(middlewares=[_record, _errors, _guard], client_max_size=MAX_BODY_BYTES)
     app[STATE] = state
     app[openai_responses.STORE] = StoredResponses()
     app.on_response_prepare.append(_add_headers)
     for module in _ROUTED:
         app.add_routes(module.routes)
     return app
+
+
+@web.middleware
+async def _record(request: web.Request, handler: Handler) -> web.StreamResponse:
+    RECORD.set(record := Record(request, request.app[STATE].metrics))
+    code = CLIENT_LEFT
+    try:
+        response = await handler(request)
+        code = response.status
+        return response
+    finally:
+        polled = request.path in status.POLLED_PATHS and (code < 400 or code in (CLIENT_LEFT, 503))
+        record.close(code, logged=not polled)
 
 
 @web.middleware
@@ -56,9 +72,11 @@ async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     if request.method == "OPTIONS" and access.cors_headers(request, state.options):
         return web.Response(status=204)
     if request.path not in status.OPEN_PATHS:
-        tenant_of(request)
+        RECORD.get().tenant = short_name(tenant_of(request))
     if request.method != "POST":
         return await handler(request)
+    if state.draining:
+        raise ApiError(503, "The server is stopping.")
     if state.requests >= state.options.max_queue:  # Before the body takes any memory.
         raise OverloadedError
     state.requests += 1

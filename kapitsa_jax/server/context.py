@@ -9,6 +9,7 @@ from kapitsa_jax.chat.generation import Generator
 from kapitsa_jax.chat.json_text import parse_json
 from kapitsa_jax.server.errors import ApiError
 from kapitsa_jax.server.fields import Fields
+from kapitsa_jax.server.metrics import Metrics
 from kapitsa_jax.server.options import ServerOptions
 
 MAX_BODY_BYTES = 16 << 20
@@ -19,6 +20,8 @@ class State:
     options: ServerOptions
     generator: Generator | None = None  # None until the engine is ready.
     requests: int = 0  # In progress.
+    draining: bool = False  # It is letting those end, and takes no more.
+    metrics: Metrics = dataclasses.field(default_factory=Metrics)
 
 
 STATE = web.AppKey("state", State)

@@ -9,6 +9,7 @@ from kapitsa_jax.errors import StartupError
 _KEY = re.compile(r"[A-Za-z0-9._~+/-]+=*")  # What a bearer token may be.
 _KEY_RULE = "letters, digits and ._~+/- only"
 _TENANT = re.compile(r"\w[\w.@-]*")
+_UNNAMED = re.compile(r"key-[0-9a-f]{32}")
 
 
 class Keys:
@@ -49,6 +50,11 @@ class Keys:
                 raise StartupError(f"{origin}: write a key, or a tenant's name, a space and a key.")
             if words:
                 self.add(words[-1], origin, *words[:-1])
+
+
+def short_name(tenant: str) -> str:
+    """For the log. An unnamed tenant's whole name would let a reader check guesses at its key."""
+    return tenant[:8] if _UNNAMED.fullmatch(tenant) else tenant
 
 
 def _digest(key: str) -> bytes:

@@ -69,8 +69,9 @@ class ChoicesAnswer(abc.ABC):
         self._with_usage = body.object("stream_options").get("include_usage") is True
         self._usage_always = body.object("stream_options").get("continuous_usage_stats") is True
         self._with_ids = body.get("return_token_ids") is True
+        self.id = f"{self.id_prefix}-{secrets.token_hex(12)}"
         self._head = {
-            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
+            "id": self.id,
             "created": int(time.time()),
             "model": model.name,
             "seed": generation.settings.sampling.seed,
@@ -91,6 +92,7 @@ class ChoicesAnswer(abc.ABC):
             "object": self.whole_object,
             "choices": choices,
             "usage": self._usage(),
+            "cache": self.generation.cache_report(),
         }
 
     def start(self) -> str:
@@ -110,7 +112,8 @@ class ChoicesAnswer(abc.ABC):
         return ": keep-alive\n\n"
 
     def end(self) -> str:
-        return (self._chunk([], True) if self._with_usage else "") + "data: [DONE]\n\n"
+        last = self._chunk([], True, cache=self.generation.cache_report())
+        return (last if self._with_usage else "") + "data: [DONE]\n\n"
 
     def error(self, error: ApiError) -> str:
         return event(error_body(error))
@@ -119,8 +122,9 @@ class ChoicesAnswer(abc.ABC):
         extra = {"token_ids": ids} if self._with_ids else {}
         return {"index": reply.index, **fields, "finish_reason": finish_reason(reply), **extra}
 
-    def _chunk(self, choices: list[dict[str, Any]], counted: bool) -> str:
-        extra = {"usage": self._usage() if counted else None} if self._with_usage else {}
+    def _chunk(self, choices: list[dict[str, Any]], counted: bool, **extra: Any) -> str:
+        if self._with_usage:
+            extra["usage"] = self._usage() if counted else None
         return event({**self._head, "object": self.chunk_object, "choices": choices, **extra})
 
     def _usage(self) -> dict[str, Any]:

@@ -302,6 +302,7 @@ class _Answer:
     ) -> None:
         sampling = generation.settings.sampling
         used = {"temperature": sampling.temperature, "top_p": sampling.top_p, "seed": sampling.seed}
+        self.id = head["id"]
         self._head = head | used
         self._generation = generation
         self._reply = generation.replies[0]
@@ -318,6 +319,7 @@ class _Answer:
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "output": [self._item(part, done=True) for part in self._reply.parts],
             "usage": self._usage(),
+            "cache": self._generation.cache_report(),
         }
         self._save(response)
         return response

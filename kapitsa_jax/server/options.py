@@ -16,5 +16,6 @@ class ServerOptions:
     allowed_origins: tuple[str, ...] = ()
     chat_template: Path | None = None
     max_queue: int = 1024
+    drain_seconds: float = 30.0
     keep_alive_seconds: float = 5.0
     stall_seconds: float = 60.0  # How long a client may take to send its body, or to read on.

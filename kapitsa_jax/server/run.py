@@ -9,6 +9,7 @@ import os
 import signal
 import socket
 import sys
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -31,6 +32,7 @@ type Opener = Callable[[Source], "Engine"]
 
 _BACKLOG = 1024
 _FAREWELL_SECONDS = 2.0  # For open requests to send their last error.
+_DRAIN_POLL = 0.02
 
 
 def serve(options: ServerOptions, find: Callable[[], Source], opener: Opener) -> None:
@@ -82,13 +84,28 @@ class _Server:
         generator = self._state.generator
         if generator is None:  # Nothing to save yet, and a download cannot be interrupted.
             os._exit(128 + number)
-        if not self._stopping:
-            self._stopping = True
-            generator.link.stop()
-            _say("Stopping: saving the cache. Press Ctrl-C to skip that.")
-        elif number == signal.SIGINT:
-            generator.link.kill()
-            os._exit(128 + number)
+        state = self._state
+        if self._stopping:
+            if number == signal.SIGINT:
+                generator.link.kill()
+                os._exit(128 + number)
+        elif number != signal.SIGTERM or not state.requests:
+            self._stop(generator.link)
+        elif not state.draining:
+            state.draining = True
+            _say("Draining: running requests may finish. Press Ctrl-C to fail them.")
+            self._drain(generator.link, time.monotonic() + state.options.drain_seconds)
+
+    def _drain(self, link: EngineLink, deadline: float) -> None:
+        if self._state.requests and time.monotonic() < deadline:
+            asyncio.get_running_loop().call_later(_DRAIN_POLL, self._drain, link, deadline)
+        elif not self._stopping:
+            self._stop(link)
+
+    def _stop(self, link: EngineLink) -> None:
+        self._stopping = self._state.draining = True
+        link.stop()
+        _say("Stopping: saving the cache. Press Ctrl-C to skip that.")
 
 
 def _bind(options: ServerOptions) -> socket.socket:

@@ -1,17 +1,19 @@
 """The routes that describe the server, and the chat page."""
 
+import dataclasses
 import time
 from pathlib import Path
 from typing import Any
 
 from aiohttp import web
 
-from kapitsa_jax.server.context import generator_of
+from kapitsa_jax.server.context import STATE, generator_of, tenant_of
+from kapitsa_jax.server.errors import ApiError
 
 routes = web.RouteTableDef()
 
 _PAGE = Path(__file__).parent / "page"
-_PAGE_FILES = {"/": "index.html", "/page.js": "page.js", "/page.css": "page.css"}
+_PAGE_FILES = {"/": "index.html"} | {f"/{n}": n for n in ("page.js", "cache.js", "page.css")}
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
@@ -19,11 +21,14 @@ _PAGE_POLICY = (
 _STARTED = int(time.time())
 
 OPEN_PATHS = frozenset({"/health", *_PAGE_FILES})  # These need no key.
+POLLED_PATHS = OPEN_PATHS | {"/metrics", "/stats", "/cache"}  # These would fill the log.
 
 
 @routes.get("/health")
 async def health(request: web.Request) -> web.Response:
     generator_of(request)
+    if request.app[STATE].draining:
+        raise ApiError(503, "The server is stopping.")
     return web.json_response({"status": "ready"})
 
 
@@ -31,6 +36,20 @@ async def health(request: web.Request) -> web.Response:
 async def stats(request: web.Request) -> web.Response:
     link = generator_of(request).link
     return web.json_response({**await link.stats(), "sequences": link.load})
+
+
+@routes.get("/metrics")
+async def metrics(request: web.Request) -> web.Response:
+    values = await generator_of(request).link.stats()
+    body, kind = request.app[STATE].metrics.expose(values, request.headers.get("Accept", ""))
+    return web.Response(body=body, headers={"Content-Type": kind})
+
+
+@routes.get("/cache")
+async def cache(request: web.Request) -> web.Response:
+    outlines = await generator_of(request).link.outline(tenant_of(request))
+    tiers = {tier: dataclasses.asdict(outline) for tier, outline in outlines.items()}
+    return web.json_response({"tiers": tiers}, headers={"Cache-Control": "no-store"})
 
 
 @routes.get("/v1/models")
@@ -47,6 +66,7 @@ async def model(request: web.Request) -> web.Response:
 
 @routes.get("/")
 @routes.get("/page.js")
+@routes.get("/cache.js")
 @routes.get("/page.css")
 async def page(request: web.Request) -> web.FileResponse:
     headers = {"Content-Security-Policy": _PAGE_POLICY, "Cache-Control": "no-cache"}

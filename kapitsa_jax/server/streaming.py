@@ -9,10 +9,13 @@ from aiohttp import web
 from kapitsa_jax.chat.generation import Generation, Update
 from kapitsa_jax.server.context import STATE
 from kapitsa_jax.server.errors import ApiError, as_api_error
+from kapitsa_jax.server.record import CLIENT_LEFT, RECORD
 
 
 class Answer(Protocol):
     """A protocol's view of a generation. All but `whole` give the text of some events."""
+
+    id: str
 
     def whole(self) -> dict[str, Any]: ...
     def start(self) -> str: ...
@@ -38,10 +41,14 @@ async def respond(
     request: web.Request, generation: Generation, answer: Answer, stream: bool
 ) -> web.StreamResponse:
     """A client that leaves cancels this, and with it the generation."""
+    record = RECORD.get()
+    record.follow(generation, answer.id)
     with generation:
         if stream:
             return await _Stream(request, generation, answer).send()
-        await generation.complete()
+        while not generation.done:
+            record.note(await generation.next_update())
+        await generation.find_divergence()
         return web.json_response(answer.whole())
 
 
@@ -49,6 +56,7 @@ class _Stream:
     def __init__(self, request: web.Request, generation: Generation, answer: Answer) -> None:
         self._request = request
         self._options = request.app[STATE].options
+        self._record = RECORD.get()
         self._generation = generation
         self._answer = answer
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -64,6 +72,7 @@ class _Stream:
             await self._response.prepare(self._request)
             await self._send_events(first)
         except (TimeoutError, ConnectionError):
+            self._record.status = CLIENT_LEFT
             if self._request.transport is not None:
                 self._request.transport.abort()
         return self._response
@@ -77,19 +86,24 @@ class _Stream:
                 if self._generation.done:
                     break
                 update = await self._next()
+            await self._generation.find_divergence()
             await self._write(answer.end())
         except (TimeoutError, ConnectionError):
             raise
-        except Exception as error:
-            await self._write(answer.error(as_api_error(error)))
+        except Exception as cause:
+            error = as_api_error(cause)
+            self._record.status = error.status
+            await self._write(answer.error(error))
 
     async def _next(self) -> Update | None:
         """None when a keep-alive is due."""
         try:
             async with asyncio.timeout_at(self._keep_alive_at):
-                return await self._generation.next_update()
+                update = await self._generation.next_update()
         except TimeoutError:
             return None
+        self._record.note(update)
+        return update
 
     async def _write(self, text: str) -> None:
         if text:

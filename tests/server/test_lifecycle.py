@@ -39,6 +39,35 @@ def test_a_signal_to_the_whole_group_saves_the_cache(tmp_path, number):
         assert list(server.cache.glob("*/st/*"))
 
 
+def test_sigterm_turns_health_red_lets_a_request_finish_and_saves(tmp_path):
+    with Server(tmp_path) as server:
+        server.say(pause=0.01)
+        options = {"max_tokens": 150, "extra_body": {"ignore_eos": True}, "stream": True}
+        stream = server.openai().completions.create(model="any", prompt=PROMPT, **options)
+        server.engine.suspend()  # So that the reply cannot end before the checks do.
+        server.process.terminate()
+        try:
+            wait_for(lambda: server.send("/health")[0] == 503)
+            assert server.send("/v1/completions", {"prompt": "Hi"})[0] == 503
+        finally:
+            server.engine.resume()
+        assert list(stream)[-1].choices[0].finish_reason == "length"
+        assert server.process.wait(60) == 0
+        assert list(server.cache.glob("*/st/*"))
+
+
+def test_a_drain_has_a_limit(tmp_path):
+    with Server(tmp_path, "--drain_seconds=0.2") as server:
+        server.say(pause=0.01)
+        options = {"max_tokens": 100_000, "extra_body": {"ignore_eos": True}, "stream": True}
+        stream = server.openai().completions.create(model="any", prompt="Go", **options)
+        server.process.terminate()
+        with pytest.raises(openai.APIError, match="stopping"):
+            list(stream)
+        assert server.process.wait(60) == 0
+        assert " status=503 " in server.log
+
+
 def test_the_engine_saves_and_ends_when_the_server_is_killed(tmp_path):
     with Server(tmp_path) as server:
         cached(server)
@@ -80,7 +109,8 @@ def test_health_is_503_while_loading_and_a_failure_is_one_line(loading, tmp_path
     assert wait_for(health) == loading.send("/v1/completions", {"prompt": "Hi"})[0] == 503
     (tmp_path / "script.json").unlink()
     assert loading.process.wait(60) == 1
-    assert loading.log == "kapitsa: The weights are missing.\n"
+    refusal, *rest = loading.log.splitlines()
+    assert "status=503" in refusal and rest == ["kapitsa: The weights are missing."]
 
 
 def test_ctrl_c_while_loading_ends_both_processes_quietly(loading):

@@ -69,6 +69,25 @@ def test_a_chat_shows_reasoning_and_where_its_tokens_came_from(server, page):
     )
 
 
+def test_the_cache_view_draws_a_fork_and_a_reply_explains_it(page, locked):
+    locked.say("Fine.")
+    page.goto(locked.url)
+    page.get_by_label("API key").fill("sk-env2")
+    page.get_by_role("button", name="Cache").click()
+    page.get_by_label("System text").fill("Be brief. " * 30)
+    send(page, "a long question " * 30)
+    expect(page.locator(".why")).to_contain_text("Matched 0 tokens, started at 0")
+    page.get_by_role("button", name="Edit").click()
+    page.get_by_label("Edited message").fill("a long question " * 15 + "and another " * 20)
+    page.get_by_role("button", name="Resend").click()
+    expect(page.locator(".why")).to_contain_text("diverged in message 1")
+    tree = page.locator("#cache .device")
+    expect(tree.locator("svg")).not_to_have_attribute("height", re.compile("^(0|12)$"))  # One row.
+    rows = tree.locator("circle").evaluate_all("dots => dots.map(dot => dot.getAttribute('cy'))")
+    assert len(set(rows)) > 1
+    assert "question" not in page.locator("#cache").inner_html()
+
+
 def test_markup_stays_text(server, page):
     page.get_by_role("button", name="Settings").click()
     page.get_by_label("Reasoning").select_option("on")

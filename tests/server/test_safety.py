@@ -1,6 +1,7 @@
 """Keys, origins, limits, and clients that misbehave."""
 
 import contextlib
+import hashlib
 import http.client
 import json
 import socket
@@ -73,8 +74,14 @@ def test_the_log_holds_no_key_and_no_prompt(locked):
     with socket.create_connection(("127.0.0.1", locked.port)) as raw:
         raw.sendall(b"POST / HTTP/1.1\r\nAuthorization Bearer sk-one secret\r\n\r\n")
         assert b"400" in raw.recv(100)
-    assert locked.send("/health")[0] == 200
-    assert locked.log.splitlines() == [f"Serving tiny-hybrid at {locked.url}"]
+    assert locked.send("/secret", headers=key)[0] == 404
+    assert locked.send("/v1/responses/secret", headers=key)[0] == 404
+    assert locked.send(CHAT, {"messages": [{"role": "user", "content": "secret"}]}, key)[0] == 200
+    first, *requests = locked.log.splitlines()
+    assert first == f"Serving tiny-hybrid at {locked.url}"
+    assert requests and all(line.startswith("time=") for line in requests)
+    assert "secret" not in locked.log and "sk-" not in locked.log
+    assert hashlib.sha256(b"sk-one").hexdigest()[:12] not in locked.log
 
 
 @pytest.mark.parametrize(

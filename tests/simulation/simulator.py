@@ -85,8 +85,11 @@ class Process:
         stopped = bool(reply) and reply[-1].id in request.stop_tokens
         assert output.finish == ("stop" if stopped else "length")
         reuse = outputs[0].reuse
-        assert min(dataclasses.astuple(reuse)) >= 0
-        assert reuse.total <= self.simulation.most_reusable(self.namespace, request)
+        assert min(reuse.device, reuse.host, reuse.disk, reuse.remote) >= 0
+        most = self.simulation.most_reusable(self.namespace, request)
+        assert reuse.total <= reuse.explanation.matched <= most
+        assert most or reuse.explanation.reason in ("complete", "new", "diverged")
+        self.simulation.seen[reuse.explanation.reason] += 1
 
     def _before(self, call, path):
         """Before any call to the file system, anything else may happen."""

@@ -8,8 +8,9 @@ from typing import Any
 import psutil
 
 from kapitsa_jax.cache.eviction import Policy, staleness
-from kapitsa_jax.cache.index import Index, Plan
-from kapitsa_jax.cache.keys import Key
+from kapitsa_jax.cache.index import Index, Plan, Tier
+from kapitsa_jax.cache.keys import Key, tenant_tag
+from kapitsa_jax.cache.outline import Outline, outline
 from kapitsa_jax.cache.pool import Pool
 from kapitsa_jax.cache.rates import Rates
 from kapitsa_jax.cache.tree import Tree
@@ -107,8 +108,8 @@ class Cache:
 
     def turns(self, keys: Sequence[Key], depth: int) -> int | None:
         """How often the conversation that resumes at a depth has come back; None if it is new."""
-        for tree in (self.index.device, self.index.host, self.index.disk):
-            if tree and (checkpoint := next(tree.along(keys, depth), None)):
+        for tree in self.index.trees.values():
+            if checkpoint := next(tree.along(keys, depth), None):
                 return None if checkpoint.shared else checkpoint.usage.turns
         return None
 
@@ -122,6 +123,15 @@ class Cache:
                 self.saver.note(checkpoint)
         if self.disk and self.disk.tree.match(keys, depth):
             self.disk.touch(keys, depth, hinted, now)
+
+    def outline(self, tenant: str) -> dict[Tier, Outline]:
+        tag, now = tenant_tag(tenant), self._around.clock.time()
+        return {
+            tier: outline(tree, tag, now, self.disk.is_ours)
+            if self.disk and tier == "disk"
+            else outline(tree, tag, now)
+            for tier, tree in self.index.trees.items()
+        }
 
     def write_all(self) -> None:
         """Queues all that is in memory for the disk, most valuable first."""

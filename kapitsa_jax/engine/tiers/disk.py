@@ -65,6 +65,10 @@ class Disk:
     def pins(self) -> int:
         return self._keeper.pins.total()
 
+    def is_ours(self, home: Home) -> bool:
+        """Whether a page of the tree is in this engine's namespace."""
+        return home.shelf is self._shelf
+
     def look(self) -> None:
         """Starts finding out whether another process has changed the folder."""
         if self.current:

@@ -1,5 +1,7 @@
 // Text from the server or the user enters the page through `textContent` alone, never as markup.
 
+import { drawTiers, explain } from "./cache.js";
+
 const byId = (id) => document.getElementById(id);
 const list = byId("turns");
 const turns = []; // Each is { message, view }.
@@ -38,6 +40,22 @@ async function showModel() {
 function showSettings(open) {
   byId("settings").hidden = !open;
   byId("toggle-settings").ariaExpanded = open;
+}
+
+let cacheTimer;
+
+async function showCache() {
+  const view = byId("cache");
+  clearTimeout(cacheTimer);
+  if (view.hidden) return;
+  cacheTimer = setTimeout(showCache, 2000);
+  try {
+    const response = await fetch("cache", { headers: headers() });
+    const { tiers, error } = await response.json();
+    view.replaceChildren(...(tiers ? drawTiers(tiers, element) : [element("p", error.message)]));
+  } catch (error) {
+    view.replaceChildren(element("p", error.message));
+  }
 }
 
 // Turns.
@@ -138,7 +156,7 @@ async function* events(response) {
 
 async function follow(turn, response, sent) {
   let first;
-  for await (const { error, choices, usage, seed } of events(response)) {
+  for await (const { error, choices, usage, seed, cache } of events(response)) {
     if (error) throw new Error(error.message);
     const following = list.scrollHeight - list.scrollTop - list.clientHeight < 60;
     if (first === undefined) showSources(turn.view, usage);
@@ -147,6 +165,7 @@ async function follow(turn, response, sent) {
     turn.message.reasoning_content += choices[0]?.delta.reasoning_content ?? "";
     showReply(turn);
     showTiming(turn.view, usage, first - sent, performance.now() - first, seed);
+    if (cache) turn.view.querySelector(".why").textContent = explain(cache);
     if (choices[0]?.finish_reason === "length") showProblem(turn, "Cut off at the token limit.");
     if (following) list.scrollTop = list.scrollHeight;
   }
@@ -165,6 +184,7 @@ function showSources(view, usage) {
   const bar = view.querySelector(".bar");
   bar.hidden = false;
   for (const [name, count] of Object.entries({ ...tiers, computed: usage.prompt_tokens - cached })) {
+    if (name === "remote" && !count) continue; // Most servers have none.
     view.querySelector(".legend").append(element("li", `${name} ${count.toLocaleString()}`, name));
     if (count) bar.appendChild(element("span", "", name)).style.flexGrow = count;
   }
@@ -199,6 +219,11 @@ byId("input").onkeydown = (event) => {
 byId("stop").onclick = () => running?.abort();
 byId("new-chat").onclick = () => dropFrom(0);
 byId("toggle-settings").onclick = () => showSettings(byId("settings").hidden);
+byId("toggle-cache").onclick = () => {
+  byId("toggle-cache").ariaExpanded = byId("cache").hidden;
+  byId("cache").hidden = !byId("cache").hidden;
+  showCache();
+};
 byId("settings").onsubmit = (event) => event.preventDefault();
 byId("key").onchange = showModel;
 showModel();

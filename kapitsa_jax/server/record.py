@@ -1,0 +1,77 @@
+"""What is noted of a request: its timings, its metrics and its line in the log."""
+
+import contextvars
+import datetime
+import sys
+import time
+
+from aiohttp import web
+
+from kapitsa_jax.chat.generation import Generation, Update
+from kapitsa_jax.server.metrics import Metrics
+
+CLIENT_LEFT = 499  # As nginx logs it.
+
+
+class Record:
+    """Holds nothing that the client wrote, so neither the log nor a label can."""
+
+    def __init__(self, request: web.Request, metrics: Metrics) -> None:
+        resource = request.match_info.route.resource
+        self.tenant = ""
+        self.status: int | None = None  # Set where a stream fails after its status was sent.
+        self._method = request.method if resource else "-"
+        self._route = resource.canonical if resource else "-"
+        self._metrics = metrics
+        self._arrived = time.monotonic()
+        self._first_token: float | None = None
+        self._last_tokens: dict[int, float] = {}  # By reply.
+        self._id = ""
+        self._generation: Generation | None = None
+
+    def follow(self, generation: Generation, id: str) -> None:
+        self._generation, self._id = generation, id
+
+    def note(self, update: Update) -> None:
+        now, reply = time.monotonic(), update.reply.index
+        if reply in self._last_tokens:
+            self._metrics.inter_token.observe(now - self._last_tokens[reply])
+        elif self._first_token is None:
+            self._first_token = now - self._arrived
+            self._metrics.first_token.observe(self._first_token)
+        self._last_tokens[reply] = now
+
+    def close(self, status: int, logged: bool) -> None:
+        status = self.status or status
+        self._metrics.requests.labels(self._route, status).inc()
+        if self._generation and self._last_tokens:
+            self._metrics.lookups.labels(self._generation.cache_report()["reason"]).inc()
+        if logged:
+            pairs = (f"{k}={v}" for k, v in self._fields(status).items() if v not in (None, ""))
+            try:
+                print(" ".join(pairs), file=sys.stderr, flush=True)
+            except OSError:  # A full disk or a closed terminal must not fail the request.
+                return
+
+    def _fields(self, status: int) -> dict[str, object]:
+        fields: dict[str, object] = {
+            "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds"),
+            "method": self._method,
+            "route": self._route,
+            "status": status,
+            "ms": round((time.monotonic() - self._arrived) * 1e3),
+            "tenant": self.tenant,
+            "id": self._id,
+        }
+        if generation := self._generation:
+            fields["prompt_tokens"] = generation.prompt_tokens
+            fields["output_tokens"] = generation.output_tokens
+            if self._first_token is not None:
+                fields["first_token_ms"] = round(self._first_token * 1e3)
+                fields |= generation.cache_report()
+                messages = generation.diverged_in
+                fields["diverged_in"] = ",".join(str(message["index"]) for message in messages)
+        return fields
+
+
+RECORD = contextvars.ContextVar[Record]("record")  # Of the request that is being handled.
