@@ -4,17 +4,22 @@ A row's product with an expert walks K from first to last, alone in its row of a
 row's experts are added in the order of its picks. So its bits depend on no other row.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import matmul
+from pallas_kernels import experts_step, hopper, matmul
+from pallas_kernels.hopper import Ref
 from pallas_kernels.matmul import Finish
 from pallas_kernels.router import Routes
 from pallas_kernels.tiles import map_tiles, scan_tiles
 from pallas_kernels.work import Work
+
+TILE = 128  # Sorted rows of one expert that the prefill kernels multiply at a time.
 
 
 class Weights(NamedTuple):
@@ -38,7 +43,12 @@ class Sorted(NamedTuple):
 
 def mix(x: jax.Array, routes: Routes, weights: Weights, work: Work) -> jax.Array:
     """[rows, width] gives the [rows, parts, width] partial sums that `add_norm` takes."""
-    return _mix_xla(x, routes, weights, work)[:, None]
+    if not work.form.mosaic:
+        return _mix_xla(x, routes, weights, work)[:, None]
+    if work.prefill:
+        return _mix_wide(x, routes, weights, work)[:, None]
+    inner = experts_step.up(x, routes, weights.up, work, weights.finish)
+    return experts_step.down(inner, routes, weights.down, work)
 
 
 def most_tiles(picks: int, experts: int, tile: int) -> int:
@@ -81,3 +91,64 @@ def _mix_xla(x: jax.Array, routes: Routes, weights: Weights, work: Work) -> jax.
         return sum(others, first).astype(x.dtype)
 
     return map_tiles(add, work, order.place.T, routes.weights.T)
+
+
+def _mix_wide(x: jax.Array, routes: Routes, weights: Weights, work: Work) -> jax.Array:
+    order = _sort(routes, work, len(weights.up), TILE)
+    x, tiled = _spread_kernel(x, order, work), Work(order.live, work.form)
+    for stack, finish in ((weights.up, weights.finish), (weights.down, Finish.PLAIN)):
+        tiles = matmul.WideTiles(TILE, min(256, stack.shape[1]), band=TILE)
+        x = matmul.wide_kernel(x, stack, tiled, x.dtype, finish, tiles, order.owner)
+    return _add_kernel(x, order.place, routes.weights, work)
+
+
+def _spread_kernel(x: jax.Array, order: Sorted, work: Work) -> jax.Array:
+    """Copies each row to its places. The rest of a tile stays as it was, and is never read back."""
+    (picks, rows), width = order.place.shape, x.shape[1]
+
+    def spread(live: Ref, place: Ref, x: Ref, out: Ref) -> None:
+        hopper.follow(work.form)
+        row = lax.axis_index("row")
+
+        @pl.when(row < live[0])
+        def _() -> None:
+            places = [place[pick, row] for pick in range(picks)]
+            for piece, layout in _pieces(width):
+                value = hopper.read(x.at[row, piece], layout).astype(x.dtype)
+                for to in places:
+                    out[to, piece] = value
+
+    out = jax.ShapeDtypeStruct((len(order.owner) * TILE, width), x.dtype)
+    return hopper.launch(spread, work.form, out, {"row": rows})(work.live, order.place, x)
+
+
+def _add_kernel(results: jax.Array, place: jax.Array, weights: jax.Array, work: Work) -> jax.Array:
+    (picks, rows), width = place.shape, results.shape[1]
+
+    def add_experts(live: Ref, place: Ref, weights: Ref, results: Ref, out: Ref) -> None:
+        hopper.follow(work.form)
+        row = lax.axis_index("row")
+
+        @pl.when(row < live[0])
+        def _() -> None:
+            terms = [(place[pick, row], weights[pick, row]) for pick in range(picks)]
+            for piece, layout in _pieces(width):
+                first, *others = (
+                    hopper.read(results.at[source, piece], layout) * weight
+                    for source, weight in terms
+                )
+                out[row, piece] = sum(others, first).astype(out.dtype)
+
+    out = jax.ShapeDtypeStruct((rows, width), results.dtype)
+    kernel = hopper.launch(add_experts, work.form, out, {"row": rows})
+    return kernel(work.live, place, weights, results)
+
+
+def _pieces(width: int) -> list[tuple[Any, Any]]:
+    """Cuts a row into slices, each with the widest vectors that fill it."""
+    pieces, start = [], 0
+    for vector in (8, 4, 2, 1):
+        if size := (width - start) // (hopper.LANES * vector) * (hopper.LANES * vector):
+            pieces.append((pl.ds(start, size), plgpu.Layout.WG_STRIDED((size,), vec_size=vector)))
+            start += size
+    return pieces

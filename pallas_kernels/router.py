@@ -140,8 +140,7 @@ def _choose(
     factor: jax.Array | float = routing.scale
     if routing.normalise or not routing.sigmoid:
         factor = routing.scale / (functools.reduce(operator.add, weights) + 1e-20)
-    after = experts[0] * 0 + routing.experts  # In the layout of the others.
-    gate = (after > 0).astype(jnp.float32)
+    after, gate = jnp.full_like(experts[0], routing.experts), jnp.ones_like(weights[0])
     if routing.shared_gate:
         gate /= 1.0 + jnp.exp(-_at(logits, column, after))
     return (
@@ -167,7 +166,8 @@ def _kernel(parts: jax.Array, bias: jax.Array, work: Work, routing: Routing) -> 
             column = plgpu.broadcasted_iota(jnp.int32, logits.shape, 1, layout=layout)
             chosen = zip(*_choose(logits, steer, column, routing), strict=True)
             for pick, (expert, weight) in enumerate(chosen):
-                experts[pick, mine], weights[pick, mine] = expert, weight
+                experts[pick, mine] = plgpu.layout_cast(expert, layout.reduce(1))
+                weights[pick, mine] = plgpu.layout_cast(weight, layout.reduce(1))
 
         if work.prefill:
             pl.when(tile * height < live[0])(compute)

@@ -48,7 +48,7 @@ class Experts:
 
     @property
     def fits_mosaic(self) -> bool:
-        return False
+        return self.width % 128 == 0 and self.inner % matmul.GROUP == 0
 
     def tensors(self) -> dict[str, Tensor]:
         def stack(outputs: int, inputs: int) -> Tensor:
