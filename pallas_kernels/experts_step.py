@@ -146,20 +146,16 @@ def down(inner: jax.Array, routes: Routes, stack: jax.Array, work: Work) -> jax.
         mine, alive = block(lax.axis_index("tile"), tiles.height), live[0]
 
         def run(expert: jax.Array, takers: jax.Array) -> None:
-            weight = hopper.filled((rows,), 0, WGMMA.reduce(0))
-            for pick in range(picks):
-                given = hopper.read(weights.at[pick], WGMMA.reduce(0))
-                weight = jnp.where(hopper.rem(takers, picks) == pick, given, weight)
             follow = functools.partial(hopper.follow, work.form)
             total = _stream(stack.at[expert, mine], inner.at[expert], ring, follow)
-            total *= hopper.per_column(weight, total)
 
             @pl.loop(0, jnp.sum((takers != _NOBODY).astype(jnp.int32)), init_carry=takers)
             def _(_: jax.Array, left: jax.Array) -> jax.Array:
                 taker = left.min()
                 row, pick = hopper.div(taker, picks), hopper.rem(taker, picks)
                 column = jnp.where(hopper.iota(total.shape, 1) == row, total, 0.0).sum(axis=1)
-                out[row, pick, mine] = column.astype(out.dtype)
+                column *= weights[pick, row]
+                hopper.write_sparsely(out.at[row, pick, mine], column.astype(out.dtype))
                 return jnp.where(left == taker, _NOBODY, left)
 
         # A kernel must not end before the one that it follows.

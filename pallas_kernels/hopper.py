@@ -98,6 +98,14 @@ def read(ref: Ref, layout: Any) -> jax.Array:
     return plgpu.load(ref, layout=layout, optimized=False).astype(jnp.float32)
 
 
+def write_sparsely(ref: Ref, value: jax.Array) -> None:
+    """Stores a few values in global memory though they fill no sector, which JAX 0.12 refuses."""
+    if jax.__version_info__ < (0, 12):
+        ref[...] = value
+    else:
+        plgpu.store(ref, value, optimized=False)
+
+
 def filled(shape: tuple[int, ...], value: float, layout: Any) -> jax.Array:
     return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
 

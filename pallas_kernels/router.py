@@ -165,9 +165,10 @@ def _kernel(parts: jax.Array, bias: jax.Array, work: Work, routing: Routing) -> 
                 logits += hopper.read(parts.at[mine, part], layout)
             column = plgpu.broadcasted_iota(jnp.int32, logits.shape, 1, layout=layout)
             chosen = zip(*_choose(logits, steer, column, routing), strict=True)
-            for pick, (expert, weight) in enumerate(chosen):
-                experts[pick, mine] = plgpu.layout_cast(expert, layout.reduce(1))
-                weights[pick, mine] = plgpu.layout_cast(weight, layout.reduce(1))
+            for pick, values in enumerate(chosen):
+                for out, value in zip((experts, weights), values, strict=True):
+                    value = plgpu.layout_cast(value, layout.reduce(1))
+                    hopper.write_sparsely(out.at[pick, mine], value)
 
         if work.prefill:
             pl.when(tile * height < live[0])(compute)

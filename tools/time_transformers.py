@@ -85,7 +85,10 @@ def time_prefill(config: Any, length: int) -> None:
         sys.exit(f"FLA is not in use: its kernel ran for {calls} of {layers} GDN layers.")
     first_token_seconds()
     runs = [round(first_token_seconds() * 1e3, 2) for _ in range(REPEATS)]
-    report("prefill", tokens=length, ms=statistics.median(runs), runs_ms=runs)
+    experts = (
+        {"experts": model.config._experts_implementation} if "moe" in config.model_type else {}
+    )
+    report("prefill", tokens=length, ms=statistics.median(runs), runs_ms=runs, **experts)
 
 
 def kernel_microseconds(work: Callable[[], Any]) -> float:

@@ -1,5 +1,7 @@
 """Small inputs for every op. A case maps a form to the op's live results."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,7 @@ from pallas_kernels import (
     GRID,
     attention,
     convolution,
+    experts,
     gdn,
     gdn_scan,
     gdn_step,
@@ -18,6 +21,7 @@ from pallas_kernels import (
     matmul,
     norm,
     rotary,
+    router,
 )
 from pallas_kernels.recurrent import TAPS, State
 from pallas_kernels.work import Chunks, Form, Rows, Runs
@@ -286,3 +290,27 @@ def grouped_norm(form, prefill, height, dtype):
     x, projected = activations(0, height, 5, 1920, dtype=dtype), activations(1, height, 5, 2304)
     scale = normal(2, 2, 960, dtype=jnp.float32)
     return norm.grouped_norm(x, projected, 256, scale, work, 1e-5)[:5]
+
+
+def mixture(form, prefill, gated):
+    """Qwen's experts, or Nemotron's with groups. Experts 1 and 2 tie for every row."""
+    work, height, live = step(form, prefill)
+    if prefill:
+        work, height, live = work.replace(live=ints(6)), 2 * GRID, 6
+    routing = router.Routing(4, 2, shared=1, shared_gate=True)
+    if not gated:
+        routing = router.Routing(6, 2, sigmoid=True, groups=2, scale=2.5, shared=1)
+    x, gate = activations(0, height, live, 256), normal(1, routing.columns, 256, scale=0.06)
+    bias = normal(2, routing.columns, dtype=jnp.float32, scale=0.1)
+    routes = router.route(x, gate.at[2].set(gate[1]), bias.at[2].set(bias[1]), work, routing)
+    weights = experts.Weights(
+        normal(3, routing.total, 128 * (1 + gated), 256, scale=0.06),
+        normal(4, routing.total, 256, 128, scale=0.09),
+    )
+    mixed = experts.mix(x, routes, weights, work).astype(jnp.float32).sum(axis=1)
+    return mixed[:live], routes.experts.T[:live], routes.weights.T[:live]
+
+
+case(decode_gated=(False, True), prefill_squared=(True, False))(mixture)
+if os.environ.get("KAPITSA_FULL_TESTS"):
+    case(decode_squared=(False, False), prefill_gated=(True, True))(mixture)
