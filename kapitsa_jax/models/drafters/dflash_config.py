@@ -15,7 +15,7 @@ from kapitsa_jax.models.drafters.parts import DEFAULT_WINDOW, Memory
 from pallas_kernels.attention import Heads
 from pallas_kernels.work import MAX_RUN
 
-_FULL, _SLIDING = "full_attention", "sliding_attention"
+_KINDS = _FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
 def layer_ends(target: Config) -> list[int]:
@@ -91,9 +91,9 @@ def _masks(given: Mapping[str, Any]) -> tuple[Mask, ...]:
     if kinds is None:  # As in Qwen3's config.
         slides = given.get("use_sliding_window") and given.get("sliding_window", DEFAULT_WINDOW)
         first = given.get("max_window_layers", 28) if slides else layers
-        kinds = type(first) is int and [_FULL if i < first else _SLIDING for i in range(layers)]
-    known = isinstance(kinds, list) and all(kind in (_FULL, _SLIDING) for kind in kinds)
-    if not known or len(kinds) != layers:
+        if type(first) is int:
+            kinds = [_FULL if i < first else _SLIDING for i in range(layers)]
+    if not isinstance(kinds, list) or len(kinds) != layers or any(k not in _KINDS for k in kinds):
         raise StartupError(
             f"config.json needs layer_types to be {layers} of {_FULL} or {_SLIDING}."
         )
