@@ -20,11 +20,12 @@ from pallas_kernels import (
     mamba_step,
     matmul,
     norm,
+    ring,
     rotary,
     router,
 )
 from pallas_kernels.recurrent import TAPS, State
-from pallas_kernels.work import Chunks, Form, Rows, Runs
+from pallas_kernels.work import MAX_RUN, Chunks, Form, Rows, Runs
 
 BF16 = jnp.bfloat16
 GDN = gdn.Heads(key=4, value=8, size=128)
@@ -314,3 +315,18 @@ def mixture(form, prefill, gated):
 case(decode_gated=(False, True), prefill_squared=(True, False))(mixture)
 if os.environ.get("KAPITSA_FULL_TESTS"):
     case(decode_squared=(False, False), prefill_gated=(True, True))(mixture)
+
+
+@case(
+    sliding=(attention.Heads(4, 1, 128, False), MAX_RUN, {"own": 16, "causal": True, "reach": 180}),
+    gated=(attention.Heads(6, 1, 256, True), 2, {"own": 1}),
+)
+def ring_attend(form, heads, height, mask):
+    """A ring that has wrapped, one that ends inside its second page, and a dead sequence."""
+    work = ring.Blocks(ints(2), form, slot=ints(2, 0, 1), end=ints(470, 70, 9))
+    held = normal(0, 3, 4 * heads.kv, 3 * GRID, heads.size)
+    held = held.at[0, :, 70:].set(jnp.nan).at[1].set(jnp.nan)
+    rotated = activations(1, 3, 2, height, (heads.query + heads.kv) * heads.size)
+    projected = activations(2, 3, 2, height, (heads.gate + heads.query) * heads.size)
+    out = ring.attend(rotated, projected, held, ring.sight(heads.kv, **mask), work, heads)
+    return out[:2].reshape(-1, heads.size)
