@@ -111,6 +111,28 @@ LLAMA = {
         "original_max_position_embeddings": 128,
     },
 }
+NEMOTRON = {
+    "model_type": "nemotron_h",
+    "vocab_size": 512,
+    "hidden_size": 64,
+    "hybrid_override_pattern": "M-M*EME",
+    "intermediate_size": 96,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 20,
+    "n_groups": 2,
+    "ssm_state_size": 16,
+    "chunk_size": 48,
+    "n_routed_experts": 12,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 16,
+    "moe_shared_expert_intermediate_size": 32,
+    "routed_scaling_factor": 2.5,
+}
 # Folder: the config, and the largest shard.
 TINY = {
     "qwen3.5-text": (QWEN_TEXT, "1GB"),
@@ -118,6 +140,7 @@ TINY = {
     "qwen3.5-moe-split": (QWEN_MOE_TEXT, "1GB"),
     "qwen3.5-moe-fused": (QWEN_MOE_WRAPPED, "1GB"),
     "llama": (LLAMA, "1GB"),
+    "nemotron": (NEMOTRON, "1GB"),
 }
 
 TEXT = """\
@@ -149,14 +172,17 @@ def draw(name: str, like: torch.Tensor, config: Any, generator: torch.Generator)
         # The default forgets within a few tokens, which would hide a wrong recurrent state.
         return values.uniform_(-6, -2, generator=generator)
     values.normal_(generator=generator)
-    if name.endswith(("dt_bias", "conv1d.weight")):
+    if name.endswith(("dt_bias", "conv1d.weight", "conv1d.bias")):
         return values * 0.5
+    if name.endswith(".D"):
+        return values * 0.5 + 1
     if "norm" in name:
-        adds_one = config.model_type != "llama" and "linear_attn" not in name
+        adds_one = config.model_type.startswith("qwen") and "linear_attn" not in name
         scale = 1.5 if "self_attn" in name else 1.0  # Sharpens attention.
         return values * 0.2 + (scale - adds_one)
-    is_head = "lm_head" in name or ("embed_tokens" in name and config.tie_word_embeddings)
-    if "embed_tokens" in name and not is_head:
+    is_embedding = name.endswith(("embed_tokens.weight", "embeddings.weight"))
+    is_head = "lm_head" in name or (is_embedding and config.tie_word_embeddings)
+    if is_embedding and not is_head:
         return values
     gain = 2.0 if is_head else 1.5 if name.endswith(("q_proj.weight", "k_proj.weight")) else 1.0
     return values * gain * like.shape[-1] ** -0.5
@@ -174,6 +200,9 @@ def random_model(settings: dict[str, Any], device: str) -> Any:
     generator = torch.Generator(device).manual_seed(0)
     for name, weight in sorted(model.named_parameters()):
         weight.copy_(draw(name, weight, config, generator).bfloat16())
+    for name, bias in sorted(model.named_buffers()):
+        if name.endswith("e_score_correction_bias"):
+            bias.normal_(std=0.1, generator=generator)
     return model.eval()
 
 

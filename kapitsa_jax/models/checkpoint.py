@@ -17,8 +17,10 @@ from kapitsa_jax.models.stacks import with_stacks
 
 EMBEDDING = "embed_tokens.weight"
 HEAD = "lm_head.weight"
-# Inside the vision wrapper, and alone.
-_ROOTS = ("model.language_model.", "model.")
+# Inside the vision wrapper, Nemotron's, and alone.
+_ROOTS = ("model.language_model.", "backbone.", "model.")
+# Nemotron's own names for what every family has. Some versions of transformers write the singular.
+_ALIASES = {EMBEDDING: ("embeddings.weight", "embedding.weight"), "norm.weight": ("norm_f.weight",)}
 
 
 class Checkpoint:
@@ -27,8 +29,8 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         files = {name: file for file in map(_open, _shards(folder)) for name in file.keys()}  # noqa: SIM118
-        self._root = next((root for root in _ROOTS if root + EMBEDDING in files), _ROOTS[-1])
         self._files = with_stacks(files)
+        self._root = next((root for root in _ROOTS if EMBEDDING in self.under(root)), _ROOTS[-1])
 
     def fit(self, config: Config) -> Config:
         """As in transformers, a head that the files hold is used even if the config ties it."""
@@ -63,7 +65,8 @@ class Checkpoint:
         return self._files[self._full(name)].get_tensor(self._full(name))
 
     def _full(self, name: str) -> str:
-        return name if name == HEAD else self._root + name
+        names = [self._root + known for known in (name, *_ALIASES.get(name, ()))]
+        return name if name == HEAD else next((n for n in names if n in self._files), names[0])
 
 
 def _shards(folder: Path) -> list[Path]:

@@ -23,11 +23,10 @@ from kapitsa_jax.engine.plan import GIB, make_plan
 from kapitsa_jax.engine.startup import open_device
 from kapitsa_jax.errors import StartupError
 from kapitsa_jax.models import families, weights
-from kapitsa_jax.models.source import Source, find_source
+from kapitsa_jax.models.source import find_source
 from pallas_kernels import matmul
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-SHARED = Path(__file__).parents[3] / "shared" / "configs"
 H100 = Hardware("H100", "gpu", "H100", cuda=True, hopper=True, cores=132)
 CPU = Hardware("CPU", "cpu", "CPU")
 
@@ -77,7 +76,7 @@ def test_presets_have_the_published_sizes_and_fit_an_h100(preset, kv_kib, rec_mi
     assert plan.form.mosaic
     assert plan.costs.kv_bytes_per_token == kv_kib << 10
     recs = [state.rec for state in plan.state.fixed if state]
-    assert sum(4 * math.prod(rec.shape[1:]) for rec in recs) == rec_mib << 20
+    assert sum(4 * math.prod(rec.shape[1:]) for rec in recs) == rec_mib * 2**20
     assert plan.capacity.max_context >= 131072
     assert plan.capacity.slots >= 32
 
@@ -85,13 +84,6 @@ def test_presets_have_the_published_sizes_and_fit_an_h100(preset, kv_kib, rec_mi
 def test_the_4b_preset_weighs_what_is_published():
     tensors = weights.published_tensors(families.configure(find_source("qwen3.5-4b")))
     assert round(2e-9 * sum(math.prod(tensor.shape) for tensor in tensors.values()), 2) == 8.41
-
-
-@pytest.mark.skipif(not SHARED.exists(), reason="needs the published configs")
-@pytest.mark.parametrize("size", ["0.8b", "4b", "9b", "27b"])
-def test_a_preset_is_its_published_config(size):
-    published = Source("", json.loads((SHARED / f"qwen3.5-{size}.json").read_text()), None)
-    assert families.configure(published) == families.configure(find_source(f"qwen3.5-{size}"))
 
 
 @pytest.mark.parametrize("preset", ["qwen3.5-4b", "qwen3.5-27b"])

@@ -28,6 +28,7 @@ if os.environ.get("KAPITSA_FULL_TESTS"):
     MODELS |= MOE
 # test_experts.py shows that the other layout loads as the same weights.
 FLOAT32_MODELS = MODELS | {"qwen3.5-moe-fused": MOE["qwen3.5-moe-fused"]}
+FLOAT32_MODELS["nemotron"] = FIXTURES / "nemotron"
 LENGTHS = (1, 2, 63, 64, 65, 127, 128, 129, 257)
 
 

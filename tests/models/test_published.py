@@ -1,0 +1,110 @@
+"""Full-size models against the tensors that tools/list_tensors.py found in transformers."""
+
+import dataclasses
+import itertools
+import json
+import math
+from pathlib import Path
+
+import pytest
+
+from kapitsa_jax.errors import StartupError
+from kapitsa_jax.models import families, stacks, weights
+from kapitsa_jax.models.checkpoint import Checkpoint
+from kapitsa_jax.models.source import find_source, read_json
+
+LISTED = read_json(Path(__file__).parents[1] / "fixtures" / "tensors.json")
+SHARED = Path(__file__).parents[3] / "shared" / "configs"
+needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="needs the published configs")
+
+
+def listed_shapes(name):
+    return {
+        pattern.format(*numbers): shape
+        for pattern, (shape, *values) in LISTED[name].items()
+        for numbers in itertools.product(*values)
+        if not pattern.startswith("model.visual.")
+    }
+
+
+def hollow_checkpoint(folder, shapes):
+    """A real header, and a hole in the file in place of the weights."""
+    header, end = {}, 0
+    for name, shape in shapes.items():
+        start, end = end, end + 2 * math.prod(shape)
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + end)
+    return Checkpoint(folder)
+
+
+def configure(preset, config=None, **changes):
+    source = find_source(preset)
+    config = (config or source.config) | changes
+    return families.configure(dataclasses.replace(source, config=config))
+
+
+@pytest.mark.parametrize("name", LISTED)
+def test_a_preset_has_the_published_names_shapes_and_parameter_count(name, tmp_path):
+    theirs, ours = listed_shapes(name), weights.published_tensors(configure(name))
+    hollow_checkpoint(tmp_path, theirs).check(ours)
+    assert len(theirs) in (len(ours), len(stacks.unstacked(ours)))
+    assert sum(math.prod(t.shape) for t in ours.values()) == sum(map(math.prod, theirs.values()))
+
+
+@needs_shared
+def test_every_published_config_is_its_preset():
+    paths = sorted(SHARED.glob("*.json"))
+    assert {path.stem for path in paths} == set(LISTED)
+    for path in paths:
+        assert configure(path.stem, read_json(path)) == configure(path.stem), path.stem
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("backbone.", "model."), ("embeddings.weight", "embedding.weight")]
+)
+def test_nemotron_loads_under_the_other_names_that_transformers_writes(tmp_path, old, new):
+    shapes = {name.replace(old, new): s for name, s in listed_shapes("nemotron-3-nano-4b").items()}
+    tensors = weights.published_tensors(configure("nemotron-3-nano-4b"))
+    hollow_checkpoint(tmp_path, shapes).check(tensors)
+    del shapes["lm_head.weight"]
+    with pytest.raises(StartupError, match=r"lack lm_head\.weight"):
+        hollow_checkpoint(tmp_path, shapes).check(tensors)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"layers_block_type": ["mamba", "mlp", "linear_attention", "attention", "moe"]},
+        {"time_step_limit": [0.0, math.inf]},
+        {"time_step_limit": [0.0, {"__float__": "Infinity"}]},
+        {"n_groups": 1, "mamba_n_groups": 2},
+        {"chunk_size": 256, "expand": 7, "rope_theta": 100},
+    ],
+)
+def test_other_spellings_of_a_nemotron_config_give_the_same_model(changes):
+    assert configure("tiny-nemotron", **changes) == configure("tiny-nemotron")
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"hybrid_override_pattern": "M-X*"}, "hybrid_override_pattern of M"),
+        ({"hybrid_override_pattern": None}, "hybrid_override_pattern of M"),
+        ({"hybrid_override_pattern": "M*" * 600}, "1 to 1024 layers"),
+        ({"layers_block_type": ["mamba", 3]}, "layers_block_type of"),
+        ({"hybrid_override_pattern": "M-M-"}, "no attention layer"),
+        ({"mamba_num_heads": 7}, "mamba_num_heads to be a multiple of 2"),
+        ({"time_step_limit": [0.001, 0.1]}, "time_step_limit"),
+        ({"mamba_d_conv": 3}, "conv_kernel=3"),
+        ({"use_conv_bias": False}, "use_conv_bias=False"),
+        ({"use_bias": True}, "use_bias=True"),
+        ({"mlp_hidden_act": "silu"}, "mlp_hidden_act='silu'"),
+        ({"moe_latent_size": 32}, "moe_latent_size=32"),
+    ],
+)
+def test_a_nemotron_that_would_compute_something_else_is_refused(changes, cause):
+    with pytest.raises(StartupError, match=cause):
+        configure("tiny-nemotron", **changes)
