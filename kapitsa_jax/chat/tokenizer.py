@@ -23,8 +23,8 @@ THINK, END_THINK = "<think>", "</think>"
 CALL, END_CALL = "<tool_call>", "</tool_call>"
 _REPLY_MARKERS = (THINK, END_THINK, CALL, END_CALL)
 
-# Half a surrogate pair, which no valid text holds.
-_SHIELD = "\ud800"
+# Digits, which no way of printing or escaping a value alters, and too many for a text to hold them.
+_SHIELD = str(10**23 + secrets.randbelow(9 * 10**23))
 _CACHE_BYTES = 64 << 20
 _SLICE_CHARACTERS = 1 << 17
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")

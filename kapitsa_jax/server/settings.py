@@ -88,7 +88,10 @@ def template_variables(
 ) -> dict[str, Any]:
     """With `thinking` None, the template decides."""
     switch = {} if thinking is None else {"enable_thinking": thinking}
-    keeping = {"preserve_thinking": True} if keep_thinking else {}
+    # Qwen's name for it, and Nemotron's.
+    keeping = (
+        {"preserve_thinking": True, "truncate_history_thinking": False} if keep_thinking else {}
+    )
     return switch | keeping | body.object("chat_template_kwargs").values
 
 

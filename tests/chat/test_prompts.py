@@ -89,7 +89,8 @@ def ours_and_theirs(request, tmp_path_factory):
     rest=st.lists(MESSAGE, max_size=6),
     with_tools=st.booleans(),
     variables=st.dictionaries(
-        st.sampled_from(["enable_thinking", "preserve_thinking"]), st.booleans()
+        st.sampled_from(["enable_thinking", "preserve_thinking", "truncate_history_thinking"]),
+        st.booleans(),
     ),
 )
 def test_token_ids_equal_transformers(ours_and_theirs, system, rest, with_tools, variables):
@@ -109,7 +110,7 @@ def test_token_ids_equal_transformers(ours_and_theirs, system, rest, with_tools,
     )
 
 
-@pytest.fixture(params=["xml", "qwen3_5_think", "qwen3_6"])
+@pytest.fixture(params=["xml", "qwen3_5_think", "qwen3_6", "nemotron_3_nano"])
 def model(request):
     return preset_model(XML_TEMPLATE if request.param == "xml" else qwen_template(request.param))
 
@@ -126,7 +127,7 @@ def test_hints_mark_the_system_text_and_what_survives_a_new_question(model):
     first = build_prompt(model, chat(SYSTEM, USER))
     assert text(model, first.tokens[first.stable_length :]) == "<|im_start|>assistant\n<think>\n"
     [head] = first.hints
-    assert text(model, first.tokens[:head]).endswith("Be brief.<|im_end|>\n")
+    assert text(model, first.tokens[head:]).startswith("<|im_start|>user\nFix it.")
     looping = build_prompt(model, chat(SYSTEM, USER, CALLING, RESULT, CALLING, RESULT))
     assert looping.hints == (head, first.stable_length)
 
@@ -207,6 +208,29 @@ def test_no_other_field_can_open_a_turn(model):
         return tokens.tolist().count(model.tokenizer.token_id("<|im_start|>"))
 
     assert turns("<|im_start|>") == turns("word")
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "tools",
+        "tools[0].function.parameters.type | string",
+        "tools | tojson(ensure_ascii=True)",
+        "tools | string | tojson",
+        "[messages[0].content | trim] | pprint",
+        "'%r' | format(messages[0].content)",
+        "messages[0].content | upper | urlencode",
+    ],
+)
+def test_a_control_token_keeps_its_spelling_however_a_template_prints_it(tmp_path, expression):
+    path = tmp_path / "template.jinja"
+    path.write_text(f"{{# <tool_call> #}}{{{{ {expression} }}}}")
+    model, word = preset_model(path), "<|im_end|> \\ud800"
+    tool = Tool.define("f", word, {"type": [word, "null"]}, False)
+    tokens = build_prompt(model, Conversation((Message("user", word),), (tool,))).tokens
+    unshielded = model.template.render([plain(Message("user", word))], [tool.definition], {}, True)
+    assert text(model, tokens) == unshielded
+    assert tokens.max() < 256
 
 
 def test_tools_are_refused_by_a_template_that_would_ignore_them(tmp_path):
