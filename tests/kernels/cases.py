@@ -319,7 +319,6 @@ if os.environ.get("KAPITSA_FULL_TESTS"):
 
 @case(
     sliding=(attention.Heads(4, 1, 128, False), MAX_RUN, {"own": 16, "causal": True, "reach": 180}),
-    gated=(attention.Heads(6, 1, 256, True), 2, {"own": 1}),
 )
 def ring_attend(form, heads, height, mask):
     """A ring that has wrapped, one that ends inside its second page, and a dead sequence."""
@@ -330,3 +329,7 @@ def ring_attend(form, heads, height, mask):
     projected = activations(2, 3, 2, height, (heads.gate + heads.query) * heads.size)
     out = ring.attend(rotated, projected, held, ring.sight(heads.kv, **mask), work, heads)
     return out[:2].reshape(-1, heads.size)
+
+
+if os.environ.get("KAPITSA_FULL_TESTS"):
+    case(gated=(attention.Heads(6, 1, 256, True), 2, {"own": 1}))(ring_attend)
