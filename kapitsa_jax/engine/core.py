@@ -6,14 +6,17 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Literal
 
+import numpy as np
+
 from kapitsa_jax.cache.eviction import Policy, compute_per_byte
 from kapitsa_jax.cache.index import Reading, Tier
-from kapitsa_jax.cache.keys import root_key
+from kapitsa_jax.cache.keys import Prefix, hash_prefix, root_key
 from kapitsa_jax.cache.outline import Outline
 from kapitsa_jax.engine.checks import check_request
 from kapitsa_jax.engine.device import Device
+from kapitsa_jax.engine.exchange import adopt, read_pages
 from kapitsa_jax.engine.options import TierOptions
-from kapitsa_jax.engine.requests import Output, Request
+from kapitsa_jax.engine.requests import Output, Request, Tokens
 from kapitsa_jax.engine.scheduler import Scheduler
 from kapitsa_jax.engine.sequence import Placement
 from kapitsa_jax.engine.stats import Stats
@@ -40,7 +43,7 @@ class Engine:
     ) -> None:
         self.device = device
         self.capacity = device.capacity
-        self._namespace = namespace
+        self.namespace = namespace
         self._shutdown_seconds = tiers.shutdown_seconds
         self._clock = clock
         self._stats = Stats()
@@ -86,7 +89,7 @@ class Engine:
         if request.id in self._scheduler.sequences:
             raise RequestError(f"request {request.id} is already running")
         self._stats.requests += 1
-        self._scheduler.add(request, root_key(self._namespace, request.salt))
+        self._scheduler.add(request, root_key(self.namespace, request.salt))
 
     def cancel(self, request_id: int) -> None:
         """Ends a request without further output. The prefill already done stays cached."""
@@ -142,6 +145,37 @@ class Engine:
                 self._clock.sleep(pause)
         return outputs
 
+    def export(self, prompt: Tokens) -> tuple[np.ndarray, np.ndarray]:
+        """Prefills a prompt on an idle engine. Gives its pages and its last checkpoint's."""
+        self._settle(math.inf)
+        self.submit(request := Request(0, prompt, max_tokens=0))
+        try:
+            while not (held := self.placement(request.id)) or held.position < len(prompt):
+                self.step()
+                self._clock.sleep(self.timeout() or 0)
+            self._settle(math.inf)
+            prefix, snapshot = self._prefix(prompt[:-1]), list[int]()
+            if prefix.keys and self.capacity.snapshot_pages:
+                if not (checkpoint := self._cache.memory.tree.checkpoints.get(prefix.keys[-1])):
+                    raise RequestError("the device's cache has no room for this snapshot")
+                snapshot = list(checkpoint.snapshot)
+            return read_pages(self.device, held.pages), read_pages(self.device, snapshot)
+        finally:
+            self.cancel(request.id)
+
+    def holds(self, prompt: Tokens) -> bool:
+        """Whether the device can resume at the end of a prompt's whole blocks."""
+        keys = self._prefix(prompt).keys
+        return self._cache.index.resident(keys, len(keys)).depth == len(keys)
+
+    def adopt(self, prompt: Tokens, blocks: np.ndarray, snapshot: np.ndarray) -> None:
+        """Caches what `export` gave in this namespace, for a prompt of whole blocks."""
+        adopt(self.device, self._cache.memory, self._prefix(prompt), blocks, snapshot)
+
+    def trim(self, checkpoints: int) -> None:
+        """Evicts from the device until about so many checkpoints are left."""
+        self._cache.memory.trim(checkpoints)
+
     def flush(self) -> None:
         """Blocks until everything in memory that is worth keeping is on disk."""
         self._flush(math.inf)
@@ -190,6 +224,9 @@ class Engine:
         assert sorted(owned) == sorted(memory.pool.lent), "a page has no owner, or two"
         assert host is None or host.pages <= self._cache.host_pages, "the host tier is too large"
         assert host is None or self._cache.saver.busy or not host.held, "a host page is pinned"
+
+    def _prefix(self, prompt: Tokens) -> Prefix:
+        return hash_prefix(root_key(self.namespace, ""), prompt)
 
     def _flush(self, deadline: float) -> None:
         if self._cache.disk:

@@ -7,7 +7,8 @@ import time
 from typing import Any, ClassVar
 
 from kapitsa_jax.chat.conversation import Schema
-from kapitsa_jax.chat.generation import Generation, Update
+from kapitsa_jax.chat.generation import Update
+from kapitsa_jax.chat.jobs import Replies
 from kapitsa_jax.chat.model import ChatModel
 from kapitsa_jax.chat.replies import Reply
 from kapitsa_jax.server.errors import ApiError
@@ -63,7 +64,7 @@ class ChoicesAnswer(abc.ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, model: ChatModel, generation: Generation, body: Fields) -> None:
+    def __init__(self, model: ChatModel, generation: Replies, body: Fields) -> None:
         self.model = model
         self.generation = generation
         self._with_usage = body.object("stream_options").get("include_usage") is True

@@ -9,6 +9,7 @@ import numpy as np
 from aiohttp import web
 
 from kapitsa_jax.chat.generation import Generation, Update
+from kapitsa_jax.chat.jobs import Job
 from kapitsa_jax.chat.model import ChatModel
 from kapitsa_jax.chat.prompts import Prompt
 from kapitsa_jax.chat.replies import Reply
@@ -46,7 +47,7 @@ async def create(request: web.Request) -> web.StreamResponse:
     prompts = await asyncio.to_thread(
         lambda: [Prompt(prompt_tokens(generator.model, body, p, chosen.salt)) for p in given]
     )
-    generation = generator.complete(prompts, chosen)
+    generation = generator.start(Job(prompts, chosen))
     return await respond(request, generation, _Answer(generator.model, generation, body), stream)
 
 

@@ -1,0 +1,136 @@
+"""What a caller asks for, as the engine's requests, and the replies that they add up to."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from kapitsa_jax.chat import grammars
+from kapitsa_jax.chat.conversation import Conversation
+from kapitsa_jax.chat.model import ChatModel
+from kapitsa_jax.chat.parser import Syntax
+from kapitsa_jax.chat.prompts import Prompt, build_prompt
+from kapitsa_jax.chat.replies import Reply
+from kapitsa_jax.chat.tokenizer import CALL
+from kapitsa_jax.engine.checks import check_request
+from kapitsa_jax.engine.device import Capacity
+from kapitsa_jax.engine.requests import Request, Reuse, Sampling
+from kapitsa_jax.errors import RequestError
+
+_BANNED = -100.0
+_TIERS = ("device", "host", "disk", "remote")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    sampling: Sampling
+    max_tokens: int | None = None  # None goes on to the end of the context.
+    n: int = 1
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    score_prompt: bool = False
+    salt: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    prompts: Sequence[Prompt]
+    settings: Settings
+    syntax: Syntax = dataclasses.field(default_factory=Syntax)
+    grammar: str | None = None
+
+    def requests(self, model: ChatModel, capacity: Capacity) -> list[Request]:
+        """`n` for each prompt. Raises RequestError unless the engine can serve them."""
+        settings, context = self.settings, capacity.max_context
+        limit = context if settings.max_tokens is None else min(settings.max_tokens, context)
+        requests = [
+            Request(
+                id=0,
+                prompt=prompt.tokens,
+                max_tokens=limit,
+                sampling=dataclasses.replace(settings.sampling, choice=choice),
+                stop_tokens=frozenset() if settings.ignore_eos else model.stop_tokens,
+                salt=settings.salt,
+                stable_length=prompt.stable_length,
+                hints=prompt.hints,
+                score_from=1 if settings.score_prompt else None,
+            )
+            for prompt in self.prompts
+            for choice in range(settings.n)
+        ]
+        for request in requests[:: settings.n]:
+            check_request(request, capacity)
+        return requests
+
+
+class Replies:
+    """One for each of a job's requests."""
+
+    def __init__(self, job: Job, model: ChatModel) -> None:
+        self.prompts, self.settings = job.prompts, job.settings
+        self.replies = [
+            Reply(index, model.tokenizer, job.syntax, job.settings.stop)
+            for index in range(len(job.prompts) * job.settings.n)
+        ]
+        self.diverged_in: list[dict[str, Any]] = []
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(prompt.tokens) for prompt in self.prompts)
+
+    @property
+    def output_tokens(self) -> int:
+        return sum(len(reply.tokens) for reply in self.replies)
+
+    @property
+    def cached_tokens(self) -> dict[str, int]:
+        """By tier."""
+        found = [self._reuse(prompt) for prompt in range(len(self.prompts))]
+        return {tier: sum(getattr(reuse, tier) for reuse in found) for tier in _TIERS}
+
+    def cache_report(self) -> dict[str, Any]:
+        """How the first prompt fared. `Generation.find_divergence` fills in the messages."""
+        reuse = self._reuse(0)
+        return {
+            "matched_tokens": reuse.explanation.matched,
+            "resumed_at": reuse.total,
+            "tier": reuse.explanation.tier,
+            "reason": reuse.explanation.reason,
+            "diverged_in": self.diverged_in,
+        }
+
+    def _reuse(self, prompt: int) -> Reuse:
+        """A prompt counts once, as the choice that computed most of it found it."""
+        n = self.settings.n
+        return min(
+            (r.reuse for r in self.replies[prompt * n : prompt * n + n]), key=lambda r: r.total
+        )
+
+
+def chat_job(model: ChatModel, conversation: Conversation, settings: Settings) -> Job:
+    _check_tool_choice(conversation)
+    prompt = build_prompt(model, conversation, settings.salt)
+    grammar = grammars.reply_grammar(model, conversation, prompt.reasoning)
+    if grammar is not None and (settings.ignore_eos or not model.stop_tokens):
+        raise RequestError("A schema needs a stop token to end on, so ignore_eos must be off.")
+    syntax = Syntax.of(conversation, prompt.reasoning)
+    if conversation.tools and not syntax.tools:
+        settings = _without_calls(model, settings)
+    return Job([prompt], settings, syntax, grammar)
+
+
+def _without_calls(model: ChatModel, settings: Settings) -> Settings:
+    """The tools stay in the prompt, which keeps it cached, and their tag is banned instead."""
+    tag = model.tokenizer.added_id(CALL)
+    if tag is None:
+        return settings
+    bias = tuple({**dict(settings.sampling.logit_bias), tag: _BANNED}.items())
+    sampling = dataclasses.replace(settings.sampling, logit_bias=bias)
+    return dataclasses.replace(settings, sampling=sampling)
+
+
+def _check_tool_choice(conversation: Conversation) -> None:
+    known = {tool.name for tool in conversation.tools}
+    if unknown := set(conversation.tool_choice.names or ()) - known:
+        raise RequestError(f"tool_choice names {min(unknown)!r}, which is not among the tools.")
+    if conversation.tool_choice.mode == "required" and not conversation.callable_tools:
+        raise RequestError("tool_choice demands a call, and there are no tools to call.")
