@@ -12,7 +12,7 @@ from concurrent.futures import Future
 
 import numpy as np
 
-from kapitsa_jax.engine.device import Capacity, Result
+from kapitsa_jax.engine.device import Capacity, Result, Row
 from kapitsa_jax.engine.requests import Request, Sampling, Token
 from kapitsa_jax.store.files import aligned
 
@@ -30,6 +30,7 @@ CAPACITY = Capacity(
     transfer_pages=8,
     shares_host_memory=True,
 )
+DRAFTING = {"most_drafts": 15, "cycle_sequences": 4, "cycle_rows": 32}
 _CONTENT = struct.Struct("<qqq")  # Which page of a snapshot (-1 for KV), position, hash.
 _KV = -1
 
@@ -84,6 +85,9 @@ class _Slot:
     position: int = 0
     state: int = 0
     last: int | None = None
+    fed: list = dataclasses.field(default_factory=list)  # After the prompt.
+    cycled: int = 0  # The position that a cycle would start from.
+    followed: int = 0  # The position that the drafter can draft from.
     checked: int = 0  # Blocks whose pages have been compared with the prompt.
     table: list | None = None  # The list that decode rows pass.
     seen: list = dataclasses.field(default_factory=list)  # Each page read, with its content.
@@ -113,9 +117,11 @@ class StandIn:
     def __init__(self, *, clock=None, executor=None, token_seconds=25e-6, thorough=True, **sizes):
         self.capacity = dataclasses.replace(CAPACITY, **sizes)
         assert self.capacity.max_context <= self.capacity.pages * GRID
-        self.log = []  # ("prefill", spans) and ("decode", rows), as launched.
+        self.log = []  # ("prefill", spans), ("decode", rows) and ("cycle", runs), as launched.
         self.pages = {}
         self.token_seconds = token_seconds
+        self.draft_seconds = 0.001
+        self.right_drafts = lambda slot: max(slot.state % 24 - 8, 0)
         self._clock, self._executor, self._thorough = clock, executor, thorough
         self._slots = {}
         self._free_at = 0.0
@@ -153,6 +159,21 @@ class StandIn:
         assert 0 < len(rows) == len({row.slot for row in rows})
         self.log.append(("decode", list(rows)))
         return self._step([self._row(row) for row in rows], 0.003)
+
+    def brief(self, slot, tokens, pages, known):
+        held = self._slots[slot]
+        assert np.array_equal(tokens, join(held.prompt, held.fed)), "not what the slot was fed"
+        assert known <= held.followed and len(tokens) <= len(pages) * GRID
+        held.followed = held.cycled = held.position
+
+    def speculate(self, runs):
+        capacity, rows = self.capacity, sum(run.drafts + 1 for run in runs)
+        assert 0 < len(runs) == len({run.slot for run in runs}) <= capacity.cycle_sequences
+        assert rows <= capacity.cycle_rows
+        self.log.append(("cycle", list(runs)))
+        drafting = any(run.drafts for run in runs)
+        results = [self._run(run, drafting) for run in runs]
+        return self._step(results, 0.003 + self.draft_seconds * drafting + 2e-5 * rows)
 
     def download(self, pages):
         assert 0 < len(pages) <= self.capacity.transfer_pages
@@ -219,6 +240,7 @@ class StandIn:
         if self.capacity.snapshot_pages and span.start:
             assert (slot.position, slot.state) == (span.start, state), "wrong recurrent state"
         scores = self._scores(span, state)
+        scores += tuple(_score(state, span.tokens, token) for token in span.candidates)
         for start in range(span.start, end, GRID):
             stop = min(start + GRID, end)
             state = _prefill_hash(state, slot.prompt[start:stop])
@@ -242,7 +264,7 @@ class StandIn:
     def _row(self, row):
         slot, index = self._slots[row.slot], row.position // GRID
         assert len(slot.prompt) <= row.position == slot.position < self.capacity.max_context
-        assert len(row.pages) == index + 1 and 0 <= row.pages[index] < self.capacity.pages
+        assert len(row.pages) > index and 0 <= row.pages[index] < self.capacity.pages
         if slot.table is None:
             slot.table = row.pages
             self._check_history(slot, row.pages, len(slot.prompt) // GRID)
@@ -254,9 +276,24 @@ class StandIn:
         assert self.pages[before] == (_KV, row.position, slot.state), "wrong KV"
         token = slot.last if row.token is None else row.token
         assert token is not None, "the slot has picked nothing yet"
+        slot.fed.append(token)
         slot.position, slot.state = row.position + 1, _decode_hash(slot.state, token)
         self.pages[row.pages[index]] = (_KV, slot.position, slot.state)
         return Result(self._sample(slot) if row.sample else None)
+
+    def _run(self, run, drafting):
+        slot = self._slots[run.slot]
+        assert run.drafts <= self.capacity.most_drafts and (run.mask is None or not run.drafts)
+        assert slot.position == slot.cycled and (slot.position == slot.followed or not drafting)
+        assert slot.position + run.drafts < min(len(run.pages) * GRID, self.capacity.max_context)
+        tokens = [
+            self._row(Row(run.slot, slot.position, run.pages, mask=run.mask)).token
+            for _ in range(1 + min(run.drafts, self.right_drafts(slot)))
+        ]
+        slot.cycled = slot.position
+        if drafting:
+            slot.followed = slot.position
+        return Result(tokens[0], more=tuple(tokens[1:]))
 
     def _sample(self, slot):
         token = _pick(slot.state, slot.sampling, slot.picked, self.capacity.vocab_size)

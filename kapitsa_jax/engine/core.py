@@ -81,6 +81,15 @@ class Engine:
         """What each tier holds of a tenant, which is the part of a salt before its first slash."""
         return self._cache.outline(tenant)
 
+    @property
+    def drafts(self) -> int | None:
+        """Tokens to draft a cycle, as far as the drafter and the load allow. None: what pays."""
+        return self._scheduler.speculator.forced
+
+    @drafts.setter
+    def drafts(self, drafts: int | None) -> None:
+        self._scheduler.speculator.forced = drafts
+
     def submit(self, request: Request) -> None:
         """Queues a request, or raises RequestError."""
         check_request(request, self.capacity)

@@ -36,6 +36,10 @@ class Capacity:
     step_checkpoints: int  # Most checkpoints in a prefill step.
     transfer_pages: int  # Most pages in one `download` or `stage`.
     shares_host_memory: bool  # True on a CPU, where a host tier would gain nothing.
+    # The limits of a speculative cycle; 0 without a drafter.
+    most_drafts: int = 0  # For one sequence.
+    cycle_sequences: int = 0
+    cycle_rows: int = 0  # Sequences and their drafts together.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -52,6 +56,8 @@ class Span:
     # Tokens to score: the last of them follows the span's last token, and so on backwards.
     # A negative id is skipped.
     scored: Tokens | None = None
+    # Tokens to score, each as the one that follows the span. Their scores come last.
+    candidates: tuple[int, ...] = ()
     mask: Mask | None = None
 
 
@@ -61,18 +67,29 @@ class Row:
 
     slot: int
     position: int  # Of the token that is fed.
-    pages: Sequence[int]  # From position 0 up to and including `position`.
+    pages: Sequence[int]  # From position 0 to `position` or beyond.
     token: int | None = None  # None feeds the slot's last pick, even before it has been read.
     sample: bool = True  # False replays a known token and leaves the sampler's state alone.
     mask: Mask | None = None
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Run:
+    """One sequence in a speculative cycle, which feeds the slot's last pick and then drafts."""
+
+    slot: int
+    drafts: int
+    pages: Sequence[int]  # From position 0 to the last draft's, if all so far were accepted.
+    mask: Mask | None = None  # Only with no drafts.
+
+
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """What a step gave for one span or row."""
+    """What a step gave for one span, row or run."""
 
     token: Token | None
     scores: tuple[Token, ...] = ()
+    more: tuple[Token, ...] = ()  # The picks after `token`: one for each draft that was accepted.
 
 
 class Step(Protocol):
@@ -98,6 +115,12 @@ class Device(Protocol):
 
     def decode(self, rows: Sequence[Row]) -> Step:
         """Launches a decode step."""
+
+    def brief(self, slot: int, tokens: Tokens, pages: Sequence[int], known: int) -> None:
+        """Tells the drafter all tokens that a slot was fed. Cycles have followed it to `known`."""
+
+    def speculate(self, runs: Sequence[Run]) -> Step:
+        """Launches a cycle, for slots whose last step was a cycle or that were briefed since."""
 
     def download(self, pages: Sequence[int]) -> Future[list[HostPage]]:
         """Copies pages, as they stand after the calls so far, to the host.

@@ -1,6 +1,7 @@
 """Finds the device, sets JAX up for it, and says what it offers."""
 
 import dataclasses
+import functools
 import importlib.util
 import os
 import platform
@@ -45,16 +46,21 @@ class Hardware:
         return stats["bytes_limit"] - stats["bytes_in_use"]
 
 
-def keep_programs() -> None:
-    """Turns on JAX's cache of compiled programs, unless the user has set it up."""
-    if jax.config.jax_compilation_cache_dir is not None:
-        return
+@functools.cache
+def programs_folder() -> Path | None:
     # Programs are executed, so they stay out of the cache folder, which may be shared.
     folder = user_cache().expanduser() / "kapitsa-programs"
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
         print(f"Compiled programs will not be kept: {error}", file=sys.stderr)
+        return None
+    return folder
+
+
+def keep_programs() -> None:
+    """Turns on JAX's cache of compiled programs, unless the user has set it up."""
+    if jax.config.jax_compilation_cache_dir is not None or (folder := programs_folder()) is None:
         return
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_compilation_cache_max_size", _PROGRAM_CACHE_BYTES)

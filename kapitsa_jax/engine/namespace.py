@@ -1,5 +1,6 @@
 """Names everything that can move a bit, so that state is only served to its own arithmetic."""
 
+import dataclasses
 import functools
 import hashlib
 import os
@@ -18,15 +19,18 @@ STATE_VERSION = 1
 
 def describe_arithmetic(plan: Plan) -> str:
     """No size that an option or the free memory chooses is in it, since none moves a bit."""
-    state = state_shapes(plan.config, plan.form, plan.dtype, pages=1, rows=1)
+    config = plan.config
+    if not config.feature_planes:  # A drafter that keeps nothing in the pages may share them.
+        config = dataclasses.replace(config, drafter=None)
+    state = state_shapes(config, plan.form, plan.dtype, pages=1, rows=1)
     inputs = programs.ints(256 // GRID, programs.PREFILL_COLUMNS)
-    run = functools.partial(programs.prefill, plan.config, plan.form, 1)
+    run = functools.partial(programs.prefill, config, plan.form, 1)
     traced = jax.make_jaxpr(run)(plan.params, state, inputs, programs.ints(1, 1))
     return repr(
         (
             STATE_VERSION,
             state,
-            plan.config,
+            config,
             jax.__version__,
             jaxlib.__version__,
             plan.hardware.arithmetic,

@@ -5,12 +5,16 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
+from kapitsa_jax.engine.cycle import draft_shapes
 from kapitsa_jax.engine.device import Capacity
 from kapitsa_jax.engine.hardware import Hardware
 from kapitsa_jax.engine.options import ModelOptions
 from kapitsa_jax.errors import StartupError
 from kapitsa_jax.models import snapshots
 from kapitsa_jax.models.config import Config
+from kapitsa_jax.models.drafters.dflash import DFlash
+from kapitsa_jax.models.drafters.loading import Found
+from kapitsa_jax.models.drafters.mtp import Mtp
 from kapitsa_jax.models.snapshots import size_of
 from kapitsa_jax.models.step import Params, State, head_of, state_shapes
 from kapitsa_jax.models.weights import param_shapes
@@ -50,6 +54,21 @@ class Plan:
     device_bytes: int  # Weights, state and working room together.
 
     @property
+    def cycle_sequences(self) -> tuple[int, ...]:
+        """Drafting is padded to the next of these."""
+        return _cycle_sizes(self.config, self.form)[0]
+
+    @property
+    def cycle_rows(self) -> tuple[int, ...]:
+        """And verifying to the next of these."""
+        return _cycle_sizes(self.config, self.form)[1]
+
+    @property
+    def ingest_rows(self) -> int:
+        """Positions of a drafter's ring that one launch builds."""
+        return 256 if self.hardware.cpu else 1024
+
+    @property
     def slots(self) -> int:
         return max(self.capacity.slots, PROBE_SLOTS)
 
@@ -61,7 +80,12 @@ class Plan:
     def state(self) -> State:
         """Shapes. The rows after the slots take checkpoints on their way to the pool."""
         rows = self.slots + self.capacity.step_checkpoints
-        return state_shapes(self.config, self.form, self.dtype, self.capacity.pages, rows)
+        state = state_shapes(self.config, self.form, self.dtype, self.capacity.pages, rows)
+        if drafter := self.config.drafter:
+            context = self.table_shape[1] * GRID
+            draft = draft_shapes(drafter, self.form, self.dtype, self.slots, context)
+            return state.replace(draft=draft)
+        return state
 
     @property
     def costs(self) -> Costs:
@@ -77,7 +101,9 @@ class Plan:
 def make_plan(config: Config, options: ModelOptions, hardware: Hardware, free_bytes: int) -> Plan:
     dtype = jnp.dtype(options.dtype or ("float32" if hardware.cpu else "bfloat16"))
     form = _choose_form(config, dtype, options, hardware)
-    params, one = param_shapes(config, dtype), state_shapes(config, form, dtype, pages=1, rows=1)
+    if options.drafter is None and not form.mosaic:  # There each draft costs a step's arithmetic.
+        config = dataclasses.replace(config, drafter=None)
+    params, one = _param_shapes(config, form, dtype), state_shapes(config, form, dtype, 1, 1)
     page_bytes, snapshot_pages = snapshots.page_bytes(one), snapshots.snapshot_pages(one)
     spare = free_bytes - size_of(params)
 
@@ -85,6 +111,9 @@ def make_plan(config: Config, options: ModelOptions, hardware: Hardware, free_by
     if step_tokens % GRID or step_tokens > _MOST_STEP_TOKENS:
         raise StartupError(f"--step_tokens must be a multiple of {GRID} up to {_MOST_STEP_TOKENS}.")
     slot_bytes = size_of(one.fixed) + 8 * config.vocab_size
+    if config.drafter:
+        context = options.max_context or config.max_context
+        slot_bytes += size_of(draft_shapes(config.drafter, form, dtype, 1, context))
     slots = options.max_sequences or _default_slots(hardware, spare, slot_bytes)
     if slots > _MOST_SEQUENCES:
         raise StartupError(f"--max_sequences must be at most {_MOST_SEQUENCES}.")
@@ -99,6 +128,7 @@ def make_plan(config: Config, options: ModelOptions, hardware: Hardware, free_by
     if options.max_context and options.max_context > most:
         why = "the model's limit" if most == config.max_context else "what fits the cache"
         raise StartupError(f"--max_context={options.max_context} is more than {why}, {most}.")
+    cycle_sequences, cycle_rows = _cycle_sizes(config, form)
     capacity = Capacity(
         pages=pages,
         page_bytes=page_bytes,
@@ -111,6 +141,9 @@ def make_plan(config: Config, options: ModelOptions, hardware: Hardware, free_by
         step_checkpoints=_STEP_CHECKPOINTS,
         transfer_pages=transfer_pages,
         shares_host_memory=hardware.cpu,
+        most_drafts=config.drafter.most if config.drafter else 0,
+        cycle_sequences=max(cycle_sequences, default=0),
+        cycle_rows=max(cycle_rows, default=0),
     )
     # Dead rows cost little in either form, so a few sizes are enough.
     prefill_rows = _ladder(256, step_tokens)
@@ -133,7 +166,7 @@ def _choose_form(
     needs = {
         "a Hopper GPU": hardware.hopper,
         "--dtype=bfloat16": dtype == jnp.bfloat16,
-        "heads of 128 or 256 and a width that is a multiple of 256": config.fits_mosaic,
+        "heads of 128 or 256 and widths that are multiples of 64": config.fits_mosaic,
     }
     lacking = [need for need, met in needs.items() if not met]
     if options.kernels == "mosaic" and lacking:
@@ -141,6 +174,22 @@ def _choose_form(
     if options.kernels != "xla" and not lacking:
         return Form(mosaic=True, cores=hardware.cores)
     return Form() if hardware.cpu else Form(prefill_tile=128, decode_tile=8, key_pages=32)
+
+
+def _param_shapes(config: Config, form: Form, dtype: jnp.dtype) -> Params:
+    params, drafter = param_shapes(config, dtype), config.drafter
+    if not isinstance(drafter, DFlash | Mtp):
+        return params
+    if form.mosaic and not drafter.fits_mosaic:
+        raise StartupError("The drafter's shapes do not fit the Mosaic kernels: give another.")
+    return params.replace(drafter=Found(drafter, None).shapes(dtype))
+
+
+def _cycle_sizes(config: Config, form: Form) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Past 16 sequences a step has few rows to spare, and nothing is drafted."""
+    if config.drafter is None:
+        return (), ()
+    return ((1, 4, 16), (16, 64)) if form.mosaic else ((8,), (32,))
 
 
 def _default_slots(hardware: Hardware, spare: int, slot_bytes: int) -> int:

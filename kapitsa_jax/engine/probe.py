@@ -1,10 +1,11 @@
-"""Tries the promise on this device: one prompt whole, split and in a crowd, at every step size."""
+"""Tries the promise on this device: one prompt whole, split, in a crowd and speculated."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 
-from kapitsa_jax.engine.device import Row, Span
+from kapitsa_jax.engine.device import Row, Run, Span
 from kapitsa_jax.engine.requests import MAX_TOP_LOGPROBS, Sampling, Token
 from kapitsa_jax.engine.runner import Runner
 from pallas_kernels import GRID
@@ -41,10 +42,20 @@ def run_probe(runner: Runner) -> Probe:
         last = (launched[-1], runner.decode(rows, padded[1]))
         return [step.results()[-1].token for step in last]
 
+    def speculated(sizes: tuple[int, int]) -> list[Token | None]:
+        first = runner.prefill([whole])
+        runner.brief(0, prompt, whole.pages, 0)
+        cycle = runner.speculate([Run(0, runner.capacity.most_drafts, whole.pages)], sizes)
+        return [step.results()[0].token for step in (first, cycle)]
+
     answers = [answer([[whole]], [row]), answer([[head], [tail]], [row])]
     for size in range(max(len(plan.prefill_rows), len(plan.decode_rows))):
         answers.append(answer([[other, far_whole]], [other_row, far_row], size))
+    for sizes in itertools.zip_longest(plan.cycle_sequences, plan.cycle_rows, fillvalue=0):
+        answers.append(speculated(sizes))
     runner.assign(0, Sampling(), prompt, prompt[:0])
+    for rows in plan.cycle_rows:
+        speculated((0, rows))
     for size in plan.decode_rows:  # A program's first launch is slow; the others have had theirs.
         runner.decode([row], size).results()
     bits = [repr(answer) for answer in answers]

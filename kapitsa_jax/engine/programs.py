@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from kapitsa_jax.engine import sampler
+from kapitsa_jax.engine import cycle, sampler
 from kapitsa_jax.engine.plan import Plan
 from kapitsa_jax.engine.sampler import Field, SamplerState
 from kapitsa_jax.models import snapshots
@@ -29,7 +29,7 @@ DECODE_COLUMNS = 3
 def prefill(
     config: Config,
     form: Form,
-    picks: int,
+    spans: int,
     params: Params,
     state: State,
     inputs: jax.Array,
@@ -47,7 +47,7 @@ def prefill(
         sink=inputs[:, SINK],
     )
     state, out = step(config, params, state, Batch(inputs[:, :GRID].reshape(-1), work))
-    return state, out.hidden[jnp.resize(inputs[:, PICK], (picks,))], out.hidden
+    return state, out.hidden[jnp.resize(inputs[:, PICK], (spans,))], out.hidden
 
 
 def decode(
@@ -127,8 +127,8 @@ def compile_programs(plan: Plan, threads: Executor) -> dict[Any, Future[Any]]:
     picks = jax.eval_shape(lambda: sampler.initial_state(plan.slots, config.vocab_size))
     programs: dict[Any, Future[Any]] = {}
 
-    def add(key: Any, function: Callable[..., Any], *arguments: Any, donate: str = "") -> None:
-        static = {"config", "form", "picks"} & set(inspect.signature(function).parameters)
+    def add(key: Any, function: Callable[..., Any], *arguments: Any, donate: str = "") -> Any:
+        static = {"config", "form", "spans", "length"} & set(inspect.signature(function).parameters)
         jitted = jax.jit(function, static_argnames=static, donate_argnames=donate.split())
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Some donated buffers")
@@ -138,6 +138,7 @@ def compile_programs(plan: Plan, threads: Executor) -> dict[Any, Future[Any]]:
             # A CUDA graph starts only once all of it is updated; launches keep ahead of a prefill.
             options["xla_gpu_enable_command_buffer"] = ""
         programs[key] = threads.submit(lowered.compile, options)
+        return lowered.out_info
 
     def hidden(rows: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((rows, config.width), plan.dtype)
@@ -164,9 +165,31 @@ def compile_programs(plan: Plan, threads: Executor) -> dict[Any, Future[Any]]:
             ints(capacity.snapshot_pages),
             donate="state",
         )
+    if config.drafter:
+        _add_cycle(plan, picks, add)
     staging, moved = staging_shape(plan), ints(capacity.transfer_pages)
     add("gather", take, state.pool, moved)
     add("place", place, state.pool, staging, moved, donate="pool")
     if plan.hardware.cuda:
         add("blank", lambda: lax.empty(staging.shape, staging.dtype))
     return programs
+
+
+def _add_cycle(plan: Plan, picks: SamplerState, add: Callable[..., Any]) -> None:
+    model, params, state = (plan.config, plan.form), plan.params, plan.state
+    table, history = ints(*plan.table_shape), ints(state.draft.history.shape[1])
+    add("brief", cycle.brief, state.draft, picks.last, ints(), history, ints(), donate="state")
+    held = (params, state.pool, state.draft)
+    if plan.config.feature_planes:
+        stretch = (ints(), ints(), table)
+        add("ingest", cycle.ingest, *model, plan.ingest_rows, *held, *stretch, donate="state")
+    for size in plan.cycle_sequences:
+        add(("draft", size), cycle.draft, *model, *held, ints(size), table, donate="state")
+    for rows in plan.cycle_rows:
+        inputs = (ints(rows, cycle.COLUMNS), table)
+        _, outputs = add(
+            ("verify", rows), cycle.verify, *model, params, state, *inputs, donate="state"
+        )
+        given = (*model, params, state, picks, outputs, *inputs, ints(rows, len(Field)))
+        for lean, mask in ((True, None), (False, mask_shape(plan, rows))):
+            add(("accept", rows, lean), cycle.accept, *given, mask, donate="state picks")

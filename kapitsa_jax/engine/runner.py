@@ -1,6 +1,7 @@
 """The real `Device`: it owns the state and turns the scheduler's calls into program launches."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -10,14 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
-from kapitsa_jax.engine import cuda, programs, sampler
-from kapitsa_jax.engine.device import HostPage, Result, Row, Span
+from kapitsa_jax.engine import cuda, cycle, programs, sampler
+from kapitsa_jax.engine.device import HostPage, Result, Row, Run, Span
 from kapitsa_jax.engine.plan import Plan
 from kapitsa_jax.engine.requests import Sampling, Token, Tokens
 from kapitsa_jax.engine.sampler import Field
 from kapitsa_jax.engine.transfers import PinnedTransfers, Transfers
 from kapitsa_jax.models.step import Params, State, head_of
 from pallas_kernels import GRID
+from pallas_kernels.work import MAX_RUN
 
 _ASKS_NOTHING = sampler.encode(Sampling())
 
@@ -67,7 +69,8 @@ class Runner:
         self._sampling = [Sampling()] * plan.slots
         self._settings = np.stack([sampler.encode(sampling) for sampling in self._sampling])
         self._all_allowed = {
-            rows: jax.device_put(self._blank_mask(rows)) for rows in plan.decode_rows
+            rows: jax.device_put(self._blank_mask(rows))
+            for rows in {*plan.decode_rows, *plan.cycle_rows}
         }
         self._pages: list[list[int]] = [[] for _ in range(plan.slots)]
         self._table = np.zeros(plan.table_shape, np.int32)
@@ -110,16 +113,9 @@ class Runner:
             _Pick(span.slot, span.start + len(span.tokens), mask=span.mask) if span.sample else None
             for span in spans
         ]
-        scores = [self._score(span, top, hidden) for span, top in zip(spans, tops, strict=False)]
+        scores = self._score(spans, tops, hidden)
         awaited, read = self._sample(picked, picks)
-
-        def results() -> list[Result]:
-            return [
-                Result(token, tuple(t for part in parts for t in part() if t))
-                for token, parts in zip(read(), scores, strict=True)
-            ]
-
-        return _Step(awaited, results)
+        return _Step(awaited, lambda: list(map(Result, read(), scores())))
 
     def decode(self, rows: Sequence[Row], at_least: int = 0) -> _Step:
         size = _fit(self.plan.decode_rows, max(len(rows), at_least))
@@ -133,6 +129,52 @@ class Runner:
         picks = [_Pick(r.slot, r.position + 1, mask=r.mask) if r.sample else None for r in rows]
         awaited, read = self._sample(hidden, picks)
         return _Step(awaited, lambda: [Result(token) for token in read()])
+
+    def brief(self, slot: int, tokens: Tokens, pages: Sequence[int], known: int) -> None:
+        plan, held, end = self.plan, self.state.draft, len(tokens)
+        assert plan.config.drafter
+        history = np.zeros(held.history.shape[1], np.int32)
+        history[:end] = tokens
+        number = np.int32(slot)
+        held = self.programs["brief"](held, self._sampler.last, number, history, np.int32(end))
+        # The ring lags a cycle behind, and drafting itself adds the newest positions.
+        missing = min(end - max(known - MAX_RUN, 0), plan.config.drafter.window)
+        table = self._page_table([Run(slot, 0, pages)])
+        for back in reversed(range(0, missing, plan.ingest_rows)):
+            stretch = (number, np.int32(end - back), table)
+            held = self.programs["ingest"](self.params, self.state.pool, held, *stretch)
+        self.state = self.state.replace(draft=held)
+
+    def speculate(self, runs: Sequence[Run], at_least: tuple[int, int] = (0, 0)) -> _Step:
+        """`at_least` pads the cycle to so many sequences and rows."""
+        table = self._page_table(runs)
+        if any(run.drafts for run in runs):
+            size = _fit(self.plan.cycle_sequences, max(len(runs), at_least[0]))
+            slots = np.array([run.slot for run in runs] + [-1] * (size - len(runs)), np.int32)
+            held = (self.state.pool, self.state.draft, slots, table)
+            self.state = self.state.replace(draft=self.programs["draft", size](self.params, *held))
+        rows = [(run.slot, i, run.drafts + 1) for run in runs for i in range(run.drafts + 1)]
+        size = _fit(self.plan.cycle_rows, max(len(rows), at_least[1]))
+        inputs = np.zeros((size, cycle.COLUMNS), np.int32)
+        inputs[: len(rows)], inputs[len(rows) :, 0] = rows, -1
+        state, outputs = self.programs["verify", size](self.params, self.state, inputs, table)
+        picks = [p for run in runs for p in [_Pick(run.slot, 1, mask=run.mask)] * (run.drafts + 1)]
+        settings, mask = self._settings_for(size, dict(enumerate(picks)))
+        self.state, self._sampler, out = self.programs["accept", size, mask is None](
+            self.params, state, self._sampler, outputs, inputs, table, settings, mask
+        )
+        out.copy_to_host_async()
+        tops = [self._sampling[run.slot].top_logprobs for run in runs]
+
+        def read() -> list[Result]:
+            parts = np.split(np.asarray(out), np.cumsum([run.drafts + 1 for run in runs]))
+            kept = (
+                [sampler.decode(row, top) for row in part[part[:, 0, 0] >= 0]]
+                for part, top in zip(parts, tops, strict=False)
+            )
+            return [Result(first, more=tuple(more)) for first, *more in kept]
+
+        return _Step(out, read)
 
     def download(self, pages: Sequence[int]) -> Future[list[HostPage]]:
         staged = self.programs["gather"](self.state.pool, self._padded(pages))
@@ -168,7 +210,7 @@ class Runner:
             numbers = np.array(pages, np.int32)
             self.state = self.programs[program](self.state, np.int32(row), numbers)
 
-    def _page_table(self, users: Sequence[Span] | Sequence[Row]) -> jax.Array:
+    def _page_table(self, users: Sequence[Span | Row | Run]) -> jax.Array:
         """The table is large and seldom changes, so it is sent only when it has."""
         for user in users:
             known, pages = self._pages[user.slot], list(user.pages)
@@ -180,20 +222,31 @@ class Runner:
             self._device_table = jax.device_put(self._table.copy())
         return self._device_table
 
-    def _score(self, span: Span, top: int, hidden: jax.Array) -> list[Any]:
+    def _score(
+        self, spans: Sequence[Span], tops: list[int], hidden: jax.Array
+    ) -> Callable[[], list[tuple[Token, ...]]]:
         """Scores a few rows at a time, so that a prompt's logits never exist all at once."""
-        if span.scored is None:
-            return []
-        skipped, size = len(span.tokens) - len(span.scored), self.plan.decode_rows[-1]
-        offsets, readers = np.flatnonzero(span.scored >= 0), []
-        for start in range(0, len(offsets), size):
-            part = offsets[start : start + size]
-            index = np.resize(top + skipped + part, size).astype(np.int32)
-            picks = [_Pick(span.slot, 1, forced=token) for token in span.scored[part].tolist()]
-            readers.append(
-                self._sample(self.programs["take", len(hidden)](hidden, index), picks)[1]
-            )
-        return readers
+        rows, picks, ends = [], [], [0]
+        for span, top in zip(spans, tops, strict=False):
+            end = top + len(span.tokens)
+            scored = [] if span.scored is None else span.scored.tolist()
+            following = ((end - 1, token) for token in span.candidates)
+            for row, token in (*enumerate(scored, end - len(scored)), *following):
+                if token >= 0:
+                    rows.append(row)
+                    picks.append(_Pick(span.slot, 1, forced=token))
+            ends.append(len(rows))
+        size, readers = self.plan.decode_rows[-1], []
+        for start in range(0, len(rows), size):
+            index = np.resize(np.array(rows[start : start + size], np.int32), size)
+            taken = self.programs["take", len(hidden)](hidden, index)
+            readers.append(self._sample(taken, picks[start : start + size])[1])
+
+        def read() -> list[tuple[Token, ...]]:
+            tokens = [token for reader in readers for token in reader() if token]
+            return [tuple(tokens[start:end]) for start, end in itertools.pairwise(ends)]
+
+        return read
 
     def _sample(
         self, hidden: jax.Array, picks: Sequence[_Pick | None]
@@ -202,18 +255,8 @@ class Runner:
         wanted = {i: pick for i, pick in enumerate(picks) if pick}
         if not wanted:
             return hidden, lambda: [None] * len(picks)
-        rows, index = len(hidden), list(wanted)
-        settings = np.tile(_ASKS_NOTHING, (rows, 1))
-        settings[index] = self._settings[[pick.slot for pick in wanted.values()]]
-        settings[index, : Field.ADJUSTED] = [
-            (p.slot if p.forced < 0 else -1, p.position, p.forced) for p in wanted.values()
-        ]
-        lean = all(
-            p.forced < 0 and p.mask is None and sampler.is_plain(self._sampling[p.slot])
-            for p in wanted.values()
-        )
-        mask = None if lean else self._mask(rows, wanted)
-        self._sampler, out = self.programs["sample", rows, lean](
+        settings, mask = self._settings_for(len(hidden), wanted)
+        self._sampler, out = self.programs["sample", len(hidden), mask is None](
             head_of(self.params), self._sampler, hidden, settings, mask
         )
         out.copy_to_host_async()
@@ -224,6 +267,20 @@ class Runner:
             return [None if top is None else sampler.decode(row, top) for row, top in rows]
 
         return out, read
+
+    def _settings_for(self, rows: int, wanted: Mapping[int, _Pick]) -> tuple[np.ndarray, Any]:
+        """The sampler's settings and its mask, which is None if the lean program will do."""
+        index = list(wanted)
+        settings = np.tile(_ASKS_NOTHING, (rows, 1))
+        settings[index] = self._settings[[pick.slot for pick in wanted.values()]]
+        settings[index, : Field.ADJUSTED] = [
+            (p.slot if p.forced < 0 else -1, p.position, p.forced) for p in wanted.values()
+        ]
+        lean = all(
+            p.forced < 0 and p.mask is None and sampler.is_plain(self._sampling[p.slot])
+            for p in wanted.values()
+        )
+        return settings, None if lean else self._mask(rows, wanted)
 
     def _mask(self, rows: int, picks: Mapping[int, _Pick]) -> Any:
         masks = {i: pick.mask for i, pick in picks.items() if pick.mask is not None}

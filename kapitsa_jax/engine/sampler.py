@@ -5,6 +5,7 @@ Noise is a function of (seed, choice, position, token id). Ties go to the lowest
 
 import enum
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -99,21 +100,43 @@ def decode(row: npt.NDArray[np.int32], top: int) -> Token:
 def sample(
     logits: jax.Array, state: SamplerState, settings: jax.Array, mask: jax.Array | None, work: Work
 ) -> tuple[SamplerState, jax.Array]:
+    """Picks for each row, as `pick` does, and notes each pick in its slot's state."""
+    slot = settings[:, Field.SLOT]
+    slot = jnp.where((jnp.arange(len(slot)) < work.live) & (slot >= 0), slot, len(state.last))
+    out = pick(logits, state, settings, mask, work)
+    return record(state, out[:, 0, 0], None if mask is None else slot, slot), out
+
+
+def pick(
+    logits: jax.Array,
+    state: SamplerState,
+    settings: jax.Array,
+    mask: jax.Array | None,
+    work: Work,
+    drafted: jax.Array | None = None,
+) -> jax.Array:
     """Picks for each row of f32[rows, vocabulary].
 
     mask: uint32[rows, vocabulary / 32], a bit for each token allowed; None makes the lean program.
-    Returns the state and int32[rows, 2, n]: ids above the bits of their log-probabilities, first
-    the pick's and then the likeliest tokens'.
+    drafted: int32[rows, any], tokens that count as generated too, or ids past the vocabulary.
+    Returns int32[rows, 2, n]: ids above the bits of their log-probabilities, first the pick's and
+    then the likeliest tokens'.
     """
-    slot = settings[:, Field.SLOT]
-    slot = jnp.where((jnp.arange(len(slot)) < work.live) & (slot >= 0), slot, len(state.last))
     if mask is None:
         ids, logprobs = pinned(_lean, work, logits)
     else:
-        ids, logprobs = pinned(functools.partial(_full, state), work, logits, settings, mask)
-        state = state.replace(counts=state.counts.at[slot, ids[:, 0]].add(2, mode="drop"))
-    state = state.replace(last=state.last.at[slot].set(ids[:, 0], mode="drop"))
-    return state, jnp.stack([ids, lax.bitcast_convert_type(logprobs, jnp.int32)], axis=1)
+        full = functools.partial(_full, state)
+        ids, logprobs = pinned(full, work, logits, settings, mask, drafted)
+    return jnp.stack([ids, lax.bitcast_convert_type(logprobs, jnp.int32)], axis=1)
+
+
+def record(
+    state: SamplerState, ids: jax.Array, counted: jax.Array | None, last: jax.Array
+) -> SamplerState:
+    """Counts each pick for one slot, and makes it the latest of one. Past the end is nobody."""
+    if counted is not None:
+        state = state.replace(counts=state.counts.at[counted, ids].add(2, mode="drop"))
+    return state.replace(last=state.last.at[last].set(ids, mode="drop"))
 
 
 def _lean(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -122,14 +145,14 @@ def _lean(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _full(
-    state: SamplerState, logits: jax.Array, settings: jax.Array, mask: jax.Array
+    state: SamplerState, logits: jax.Array, settings: jax.Array, mask: jax.Array, drafted: Any
 ) -> tuple[jax.Array, jax.Array]:
     """Work that no row asks for is skipped, which changes no row's result."""
     field = functools.partial(_field, settings)
     token = jnp.arange(logits.shape[1], dtype=jnp.uint32)
     adjusted = lax.cond(
         jnp.any(field(Field.ADJUSTED) > 0) | jnp.any(~mask > 0),
-        lambda: _adjust(logits, state, settings, mask),
+        lambda: _adjust(logits, state, settings, mask, drafted),
         lambda: logits,
     )
     greedy = field(Field.TEMPERATURE) < _COLDEST
@@ -139,14 +162,14 @@ def _full(
     kept = _filter(scaled, settings)
     seed = [field(f) for f in (Field.SEED_HIGH, Field.SEED_LOW, Field.CHOICE, Field.POSITION)]
     noise = lax.optimization_barrier(jnp.where(greedy, 0, _gumbel(seed, token)))
-    pick = jnp.argmax(jnp.where(kept, scaled + noise, -jnp.inf), axis=1, keepdims=True)
-    pick = jnp.where(field(Field.FORCED) >= 0, field(Field.FORCED), pick)
+    chosen = jnp.argmax(jnp.where(kept, scaled + noise, -jnp.inf), axis=1, keepdims=True)
+    chosen = jnp.where(field(Field.FORCED) >= 0, field(Field.FORCED), chosen)
     likeliest = lax.cond(
         jnp.any(field(Field.TOP_LOGPROBS) > 0),
         lambda: likeliest_ids(logits, MAX_TOP_LOGPROBS),
-        lambda: jnp.zeros((len(pick), MAX_TOP_LOGPROBS), jnp.int32),
+        lambda: jnp.zeros((len(chosen), MAX_TOP_LOGPROBS), jnp.int32),
     )
-    ids = jnp.concatenate([pick, likeliest], axis=1)
+    ids = jnp.concatenate([chosen, likeliest], axis=1)
     return ids, _logprobs(logits, ids)
 
 
@@ -156,10 +179,12 @@ def _field(settings: jax.Array, name: Field) -> jax.Array:
 
 
 def _adjust(
-    logits: jax.Array, state: SamplerState, settings: jax.Array, mask: jax.Array
+    logits: jax.Array, state: SamplerState, settings: jax.Array, mask: jax.Array, drafted: Any
 ) -> jax.Array:
     field, slot = functools.partial(_field, settings), settings[:, Field.SLOT]
     counts, repetition = state.counts[slot], field(Field.REPETITION)
+    if drafted is not None:
+        counts = counts.at[jnp.arange(len(counts))[:, None], drafted].add(2, mode="drop")
     repeated = jnp.where(logits > 0, logits / repetition, logits * repetition)
     penalty = (counts >> 1) * field(Field.FREQUENCY) + (counts > 1) * field(Field.PRESENCE)
     penalty = lax.optimization_barrier(penalty)

@@ -9,11 +9,12 @@ from typing import Literal
 
 from kapitsa_jax.cache.index import Plan
 from kapitsa_jax.cache.keys import BLOCK_TOKENS, Key, blocks_for, common_depth, hash_prefix
-from kapitsa_jax.engine.device import Device, Result, Row, Step
+from kapitsa_jax.engine.device import Device, Row, Step
 from kapitsa_jax.engine.prefill import Piece, Prefiller
-from kapitsa_jax.engine.requests import Output, Request
+from kapitsa_jax.engine.requests import Output, Request, Token
 from kapitsa_jax.engine.seating import Seating
 from kapitsa_jax.engine.sequence import Seat, Sequence
+from kapitsa_jax.engine.speculation import Cycle, Speculator
 from kapitsa_jax.engine.stats import Stats
 from kapitsa_jax.engine.tiers.cache import Cache
 from kapitsa_jax.store.files import Clock
@@ -34,6 +35,7 @@ class _Flight:
     sequences: list[Sequence]
     pieces: list[Piece]  # Empty for a decode step.
     launched: float
+    cycle: Cycle | None = None
     ended: float | None = None
 
 
@@ -42,6 +44,7 @@ class Scheduler:
         self.sequences: dict[int, Sequence] = {}
         self.waiting: list[Sequence] = []  # Both by rank.
         self.running: list[Sequence] = []
+        self.speculator = Speculator(device, stats)
         self._device = device
         self._capacity = device.capacity
         self._cache = cache
@@ -243,23 +246,32 @@ class Scheduler:
         self._reconsider = True
 
     def _decode(self, replies: list[Sequence]) -> bool:
+        drafts = self.speculator.choose(replies)
+        unsettled = any(sequence.unsettled for sequence in replies)
+        if drafts is None and unsettled:
+            return False  # A plain step needs the positions that the cycle in flight will give.
         for sequence in replies:
-            seat = sequence.seat
-            if seat and seat.position == len(seat.pages) * BLOCK_TOKENS:
+            seat, wanted = sequence.seat, sequence.wanted_drafts(drafts) if drafts else 0
+            if seat and seat.room <= wanted:
                 self._grow(sequence, seat)
         sequences = [sequence for sequence in replies if sequence.seat]
         if not sequences:
             return False
-        rows = [self._row(sequence) for sequence in sequences]
-        launched = self._clock.monotonic()
-        self._flights.append(_Flight(self._device.decode(rows), sequences, [], launched))
+        launched, cycle = self._clock.monotonic(), None
+        if drafts is None:
+            step = self._device.decode([self._row(sequence) for sequence in sequences])
+        else:
+            step, cycle = self.speculator.launch(sequences, drafts)
+        self._flights.append(_Flight(step, sequences, [], launched, cycle))
         self._stats.decode_steps += 1
         return True
 
     def _grow(self, sequence: Sequence, seat: Seat) -> None:
-        """Finds a sequence its next page, pausing the youngest until there is one."""
+        """Finds a sequence its next page, pausing the youngest for it, though not for drafts."""
         while sequence.seat and not seat.spare:
             seat.spare = self._cache.memory.take(1) or []
+            if not seat.spare and seat.room:
+                return
             if not seat.spare:
                 self.pause(self.running[-1])
         if sequence.seat:
@@ -284,7 +296,11 @@ class Scheduler:
 
     def _read(self, flight: _Flight, outputs: list[Output]) -> None:
         results = flight.step.results()
-        self._time(flight)
+        seconds = self._time(flight)
+        if flight.cycle:
+            self.speculator.settle(flight.cycle, flight.sequences, results, seconds)
+        elif not flight.pieces:
+            self.speculator.record_plain(len(results), seconds)
         for index, (sequence, result) in enumerate(zip(flight.sequences, results, strict=True)):
             sequence.in_flight -= 1
             if sequence.finished:
@@ -293,10 +309,13 @@ class Scheduler:
             sequence.scores += result.scores
             prompt_done = bool(flight.pieces) and flight.pieces[index].end == sequence.length
             if result.token or (prompt_done and sequence.max_tokens == 0):
-                outputs.append(self._report(sequence, result))
+                outputs.append(self._report(sequence, result.token))
+            for token in result.more:
+                if not sequence.finished:
+                    outputs.append(self._report(sequence, token))
 
-    def _report(self, sequence: Sequence, result: Result) -> Output:
-        request, token, first = sequence.request, result.token, not sequence.generated
+    def _report(self, sequence: Sequence, token: Token | None) -> Output:
+        request, first = sequence.request, not sequence.generated
         finish: Literal["stop", "length"] | None = None
         if token:
             sequence.generated.append(token.id)
@@ -313,16 +332,17 @@ class Scheduler:
             return Output(request.id, token, finish, sequence.reuse, tuple(sequence.scores))
         return Output(request.id, token, finish)
 
-    def _time(self, flight: _Flight) -> None:
+    def _time(self, flight: _Flight) -> float:
         start = max(flight.launched, self._last_end)
         self._last_end = end = self._clock.monotonic() if flight.ended is None else flight.ended
         if not flight.pieces:
             self._cache.rates.decode.add(1, start, end)
-            return
+            return end - start
         spans = [piece.span for piece in flight.pieces]
         tokens = sum(blocks_for(len(span.tokens)) for span in spans) * BLOCK_TOKENS
         longest = max(spans, key=lambda span: len(span.tokens))
         self._cache.rates.add_prefill(tokens, longest.start, start, end)
+        return end - start
 
 
 def _left(sequence: Sequence) -> int:

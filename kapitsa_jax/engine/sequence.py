@@ -25,6 +25,12 @@ class Seat:
     load: Load | None = None
     snapshot: list[int] = dataclasses.field(default_factory=list)  # What the load fills last.
     replay_until: int = 0  # Tokens before this position were picked before a pause.
+    briefed: int = 0  # The position up to which the drafter has followed.
+
+    @property
+    def room(self) -> int:
+        """Tokens that its pages can still take."""
+        return len(self.pages) * BLOCK_TOKENS - self.position
 
     @property
     def sealed(self) -> int:
@@ -44,6 +50,7 @@ class Sequence:
     seat: Seat | None = None
     generated: list[int] = dataclasses.field(default_factory=list)
     picked: int = 0  # Tokens that launched steps pick, read or not.
+    unsettled: int = 0  # Drafts not yet read. They count as accepted, here and in its seat.
     in_flight: int = 0  # Steps with a result for it that are yet to be read.
     scores: list[Token] = dataclasses.field(default_factory=list)
     reuse: Reuse | None = None
@@ -63,6 +70,10 @@ class Sequence:
         if self.request.constraint is None:
             return False
         return self.picked > len(self.generated) or self.mask is None
+
+    def wanted_drafts(self, drafts: int) -> int:
+        """A grammar's mask for a token needs the token before it, so a grammar allows none."""
+        return 0 if self.request.constraint else min(drafts, self.max_tokens - self.picked - 1)
 
     @property
     def limit(self) -> int:

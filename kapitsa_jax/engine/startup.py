@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 
+from kapitsa_jax.engine import kept
 from kapitsa_jax.engine.core import Engine
 from kapitsa_jax.engine.hardware import claim_gpu, find_hardware, keep_programs, unclaimed_gpu_bytes
 from kapitsa_jax.engine.namespace import describe_arithmetic, make_namespace
@@ -19,7 +20,8 @@ from kapitsa_jax.engine.runner import Runner, allocate_state
 from kapitsa_jax.errors import StartupError
 from kapitsa_jax.models import families, weights
 from kapitsa_jax.models.checkpoint import Checkpoint
-from kapitsa_jax.models.config import Config
+from kapitsa_jax.models.drafters.loading import MTP, Found, find_drafter, has_mtp
+from kapitsa_jax.models.drafters.ngram import Ngram
 from kapitsa_jax.models.snapshots import size_of
 from kapitsa_jax.models.source import Source, find_source
 
@@ -51,25 +53,30 @@ def open_engine(model: ModelOptions, tiers: TierOptions, source: Source | None =
 def open_device(options: ModelOptions, source: Source | None = None) -> Opened:
     """`source` is the model's files, if the caller has already found them."""
     source = source or find_source(options.model, options.revision)
+    families.configure(source)  # A model that is not supported is named before its files are.
+    return start_device(source, Checkpoint(source.folder) if source.folder else None, options)
+
+
+def start_device(source: Source, checkpoint: Checkpoint | None, options: ModelOptions) -> Opened:
+    """Without a checkpoint the weights are random."""
     config = families.configure(source)
-    checkpoint = Checkpoint(source.folder) if source.folder else None
     if checkpoint:
         config = checkpoint.fit(config)
         checkpoint.check(weights.published_tensors(config))
-    return start_device(config, checkpoint, options)
-
-
-def start_device(config: Config, checkpoint: Checkpoint | None, options: ModelOptions) -> Opened:
-    """Without a checkpoint the weights are random."""
+    name = options.drafter or (MTP if has_mtp(source, checkpoint) else "ngram")
+    name = name.lower() if name.lower() in ("none", "ngram", MTP) else name
+    found = None if name in ("none", "ngram") else find_drafter(name, source, config, checkpoint)
+    drafter = found.drafter if found else Ngram() if name == "ngram" else None
+    config = dataclasses.replace(config, drafter=drafter)
     keep_programs()
     if (free := unclaimed_gpu_bytes()) is not None:
         options, share = share_gpu(config, options, free)
         claim_gpu(share)
     hardware = find_hardware()
     plan = make_plan(config, options, hardware, hardware.free_bytes())
-    _announce(options.model, plan, random=checkpoint is None)
+    _announce(options.model, plan, name, random=checkpoint is None)
     try:
-        opened = _build(plan, checkpoint)
+        opened = _build(plan, checkpoint, found)
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
         if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
             raise
@@ -78,32 +85,39 @@ def start_device(config: Config, checkpoint: Checkpoint | None, options: ModelOp
         ) from error
     if not opened.invariant:
         _say(
-            "WARNING: a probe prompt gave different bits whole, split and in a crowd. On this "
-            "device answers may depend on the cache and on other requests."
+            "WARNING: a probe prompt gave different bits whole, split, in a crowd or speculated. "
+            "On this device answers may depend on the cache and on other requests."
         )
     return opened
 
 
-def _build(plan: Plan, checkpoint: Checkpoint | None) -> Opened:
+def _build(plan: Plan, checkpoint: Checkpoint | None, drafter: Found | None) -> Opened:
+    path = kept.path_for(plan)
     state = allocate_state(plan)  # First, while memory is in one piece.
     with ThreadPoolExecutor(os.cpu_count(), "compile") as threads:
-        compiling = compile_programs(plan, threads)
-        arithmetic = describe_arithmetic(plan)
+        old = kept.load(path, threads) if path else None
+        compiling, arithmetic = old or (compile_programs(plan, threads), describe_arithmetic(plan))
         if checkpoint:
             params, content = weights.load_params(plan.config, plan.dtype, checkpoint)
         else:
             params, content = weights.random_params(plan.config, plan.dtype), b"random"
+        if drafter and plan.config.drafter:
+            own, own_content = drafter.load(plan.dtype)
+            params, content = params.replace(drafter=own), content + own_content
         runner = Runner(plan, params, state, {key: f.result() for key, f in compiling.items()})
+    if path and not old:
+        kept.save(path, runner.programs, arithmetic)
     probe = run_probe(runner)
     return Opened(runner, make_namespace(arithmetic, content, probe.bits), probe.invariant)
 
 
-def _announce(name: str, plan: Plan, random: bool) -> None:
+def _announce(name: str, plan: Plan, drafter: str, random: bool) -> None:
     capacity, cpu = plan.capacity, plan.hardware.cpu
     _say(
         f"Model: {name}{' (random weights)' if random else ''}, "
         f"{size_of(plan.params) / GIB:.2f} GiB of {plan.dtype.name} on the {plan.hardware.name}, "
-        f"{'Mosaic' if plan.form.mosaic else 'XLA'} kernels"
+        f"{'Mosaic' if plan.form.mosaic else 'XLA'} kernels, "
+        f"drafter {drafter if plan.config.drafter else 'none'}"
     )
     _say(
         f"Device cache: {'up to ' if cpu else ''}"

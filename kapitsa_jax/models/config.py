@@ -7,6 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 import jax
 import jax.numpy as jnp
 
+from kapitsa_jax.models.drafters.drafter import Drafter
 from pallas_kernels.work import Chunks, Rows, Runs
 
 
@@ -91,11 +92,12 @@ class Config:
     head_size: int
     frequencies: tuple[float, ...]  # Rotary: one for each pair of a head's columns.
     max_context: int
-    featured: bool = False  # A page also holds a drafter's feature of each token.
+    drafter: Drafter | None = None
 
     @property
     def feature_planes(self) -> int:
-        return self.featured * -(-self.width // self.head_size)
+        """A page's last planes hold the drafter's feature of each token, if it reads one."""
+        return -(-self.width // self.head_size) if self.drafter and self.drafter.window else 0
 
     @property
     def planes(self) -> int:
@@ -103,4 +105,5 @@ class Config:
 
     @property
     def fits_mosaic(self) -> bool:
-        return self.width % 256 == 0 and all(layer.block.fits_mosaic for layer in self.layers)
+        wide = self.width % 64 == 0 and self.width >= 128
+        return wide and all(layer.block.fits_mosaic for layer in self.layers)

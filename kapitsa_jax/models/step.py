@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from kapitsa_jax.models import features
 from kapitsa_jax.models.config import Block, Config, Context, Recurrent
 from pallas_kernels import GRID, matmul, norm, rotary
 from pallas_kernels.work import Chunks, Form, Rows, Runs, Tentative, Work, token_positions
@@ -18,11 +19,13 @@ class Params(struct.PyTreeNode):
     head: jax.Array | None  # Likewise; None if it is the embedding.
     norms: tuple[jax.Array, ...]  # f32[width] before each block, and before the head.
     blocks: tuple[Any, ...]
+    drafter: Any = None
 
 
 class State(struct.PyTreeNode):
     pool: jax.Array  # [pages, planes, GRID, head_size]: what grows with each token.
     fixed: tuple[Any, ...]  # For each block, what is valid at one position only: [rows, ...].
+    draft: Any = None  # The drafter's rings, which the pool's features rebuild, and its tokens.
 
 
 class Batch(struct.PyTreeNode):
@@ -69,8 +72,13 @@ def step(
         streams.append(stream)
         plane += block.planes
     stream, hidden = _add_norm(stream, parts, params.norms[-1], work, config.eps)
-    tapped = tuple([*streams, stream][tap] for tap in taps)
-    return State(pool, tuple(fixed)), Outputs(hidden, tapped, tuple(pending))
+    streams.append(stream)
+    if config.drafter and config.feature_planes:
+        read = [streams[tap] for tap in config.drafter.taps]
+        feature = config.drafter.feature(params.drafter, read, hidden, work)
+        pool = features.write(config, pool, feature, work)
+    outputs = Outputs(hidden, tuple(streams[tap] for tap in taps), tuple(pending))
+    return state.replace(pool=pool, fixed=tuple(fixed)), outputs
 
 
 def commit(

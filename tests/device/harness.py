@@ -11,22 +11,31 @@ from kapitsa_jax.engine.core import Engine
 from kapitsa_jax.engine.hardware import find_hardware
 from kapitsa_jax.engine.options import ModelOptions, TierOptions
 from kapitsa_jax.engine.startup import start_device
-from kapitsa_jax.models import families
 from kapitsa_jax.models.source import find_source
 
 LLAMA = {"model_type": "llama", "num_hidden_layers": 2}
 # Short sums come out alike in any matmul, and would hide a fault.
 WIDE = {"hidden_size": 640}
+SHORT_RING = {"sliding_window": 128}  # Of the MTP head.
+MOSAIC = {"kernels": "mosaic"}
 # Name: the preset, changes to its config, and options.
 CPU_SETUPS = {
-    "hybrid-float32": ("tiny-hybrid", WIDE, {}),
-    "hybrid-bfloat16": ("tiny-hybrid", WIDE, {"dtype": "bfloat16"}),
-    "llama-float32": ("tiny-hybrid", WIDE | LLAMA, {}),
+    "hybrid-float32": ("tiny-hybrid", WIDE, {"drafter": "tiny-dflash2"}),
+    "moe-bfloat16": ("tiny-moe", WIDE | SHORT_RING, {"dtype": "bfloat16", "drafter": "mtp"}),
+    "llama-float32": ("tiny-hybrid", WIDE | LLAMA, {"drafter": "tiny-dflash"}),
+    "nemotron-float32": ("tiny-nemotron", WIDE, {"drafter": "ngram"}),
 }
 GPU_SETUPS = {
-    "4b-mosaic": ("qwen3.5-4b", {"num_hidden_layers": 8}, {"kernels": "mosaic"}),
-    "4b-xla": ("qwen3.5-4b", {"num_hidden_layers": 8}, {"kernels": "xla"}),
-    "llama-mosaic": ("qwen3.5-4b", LLAMA | {"head_dim": 128}, {"kernels": "mosaic"}),
+    "nemotron-mosaic": ("nemotron-3-nano-4b", {"hybrid_override_pattern": "M-M*-"}, MOSAIC),
+    "moe-mosaic": ("qwen3.5-35b-a3b", {"num_hidden_layers": 4} | SHORT_RING, MOSAIC),
+    "4b-mosaic": ("qwen3.5-4b", {"num_hidden_layers": 8}, MOSAIC | {"drafter": "tiny-dflash2"}),
+    "mtp-mosaic": (
+        "qwen3.5-4b",
+        {"num_hidden_layers": 4} | SHORT_RING,
+        MOSAIC | {"drafter": "mtp"},
+    ),
+    "4b-xla": ("qwen3.5-4b", {"num_hidden_layers": 8}, {"kernels": "xla", "drafter": "ngram"}),
+    "llama-mosaic": ("qwen3.5-4b", LLAMA | {"head_dim": 128}, MOSAIC | {"drafter": "tiny-dflash"}),
 }
 
 
@@ -38,15 +47,16 @@ def setups():
 
 
 @functools.cache
-def open_setup(name):
+def open_setup(name, drafter=None):
     preset, fields, options = setups()[name]
     source = find_source(preset)
-    config = families.configure(dataclasses.replace(source, config=source.config | fields))
+    source = dataclasses.replace(source, config=source.config | fields)
+    options = options | ({"drafter": drafter} if drafter else {})
     if find_hardware().cpu:
         sizes = {"device_cache_gib": 0.03, "max_sequences": 12, "step_tokens": 512}
     else:
         sizes = {"device_cache_gib": 2.0, "max_sequences": 40}
-    return start_device(config, None, ModelOptions(model=preset, **(sizes | options)))
+    return start_device(source, None, ModelOptions(model=preset, **(sizes | options)))
 
 
 @functools.partial(jax.jit, donate_argnums=0)
@@ -69,12 +79,12 @@ class Narrowed:
         return getattr(self._runner, name)
 
 
-def fresh_engine(opened, tiers=None, **limits):
+def fresh_engine(opened, tiers=None, drafts=0, **limits):
     """An engine with an empty cache, on a device whose every bit of state is set: all NaN."""
     tiers = tiers or TierOptions(host_cache_gib=0)
     opened.runner.state = _all_ones(opened.runner.state)
     engine = Engine(Narrowed(opened.runner, **limits), opened.namespace, tiers)
-    engine.reading = "always"
+    engine.reading, engine.drafts = "always", drafts
     return engine
 
 

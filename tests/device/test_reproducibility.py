@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from kapitsa_jax.engine import kept
 from kapitsa_jax.engine.device import Span
 from kapitsa_jax.engine.options import TierOptions
 from kapitsa_jax.engine.requests import Request, Sampling
@@ -195,7 +196,8 @@ def test_nothing_compiles_once_ready(opened, tmp_path):
     try:
         engine.run([*crowd(11), request(score_from=1000)])
         engine.drop("device")
-        engine.run([request()])
+        engine.drafts = 3
+        engine.run([request(), *crowd(2)])
         engine.close()
         assert events == []
         jax.jit(lambda x: x + 1)(0)
@@ -220,9 +222,12 @@ def test_with_a_plain_matmul_the_suite_fails(monkeypatch):
         return jax.lax.cond(work.live[0] == 1, lambda: multiply(x[:1]), lambda: multiply(x))
 
     monkeypatch.setattr(matmul, "project", plain)
+    monkeypatch.setattr(kept, "path_for", lambda _: None)
     jax.clear_caches()
     try:
-        broken = open_setup.__wrapped__(next(name for name in setups() if "mosaic" not in name))
+        broken = open_setup.__wrapped__(
+            next(name for name in setups() if "mosaic" not in name), "none"
+        )
     finally:
         jax.clear_caches()
     cold = watch(fresh_engine(broken), request())

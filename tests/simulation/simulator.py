@@ -18,7 +18,7 @@ from kapitsa_jax.engine.core import Engine
 from kapitsa_jax.engine.options import TierOptions
 from kapitsa_jax.engine.requests import Request, Sampling
 from tests.simulation.world import Crash, Files, Volume, World
-from tests.standin import StandIn, expected, expected_scores, join, tokens
+from tests.standin import DRAFTING, StandIn, expected, expected_scores, join, tokens
 
 GIB = 1 << 30
 PAGE_BYTES = 64
@@ -50,6 +50,7 @@ class Process:
                 executor=executor,
             )
             self.engine.reading = simulation.reading
+            self.engine.drafts = simulation.random.choice([None, 3, 15])
 
     @contextlib.contextmanager
     def calling(self):
@@ -151,7 +152,7 @@ class Simulation:
             "transfer_pages": rng.choice([1, 4, 16]),
             "shares_host_memory": rng.random() < 0.3,
             "token_seconds": rng.choice([1e-9, 25e-6, 1e-3]),
-        }
+        } | rng.choice([{}, DRAFTING])
 
     def happens(self, fault):
         happens = self.chance[fault] and self.random.random() < self.chance[fault]

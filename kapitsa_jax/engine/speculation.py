@@ -1,0 +1,102 @@
+"""Turns a decode step into a speculative cycle when that pays, and settles it afterwards.
+
+Until a cycle is read, its sequences are booked as if every draft had been accepted.
+"""
+
+import dataclasses
+from collections.abc import Sequence as Listed
+
+import numpy as np
+
+from kapitsa_jax.engine.device import Device, Result, Run, Step
+from kapitsa_jax.engine.pacing import Pacer
+from kapitsa_jax.engine.sequence import Seat, Sequence
+from kapitsa_jax.engine.stats import Stats
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Cycle:
+    drafts: int  # What was chosen. A sequence near its end, or under a grammar, has fewer.
+    runs: list[Run]
+    seats: list[Seat]
+
+
+class Speculator:
+    def __init__(self, device: Device, stats: Stats) -> None:
+        self.forced: int | None = None
+        self._device = device
+        self._capacity = device.capacity
+        self._stats = stats
+        self._pacer = Pacer(device.capacity)
+
+    def choose(self, sequences: list[Sequence]) -> int | None:
+        """Drafts for each sequence, or None if the next step cannot or need not be a cycle.
+
+        A plain step needs positions. While they are unsettled, a cycle with no drafts bridges.
+        """
+        capacity, count = self._capacity, len(sequences)
+        if count > capacity.cycle_sequences or not all(map(_may_cycle, sequences)):
+            return None
+        if all(sequence.request.constraint for sequence in sequences):
+            return None
+        drafts = self._pacer.choose(count) if self.forced is None else self.forced
+        drafts = min(drafts, capacity.most_drafts, capacity.cycle_rows // count - 1)
+        return drafts if drafts or any(sequence.unsettled for sequence in sequences) else None
+
+    def launch(self, sequences: list[Sequence], drafts: int) -> tuple[Step, Cycle]:
+        """Each sequence drafts no further than its pages reach."""
+        cycle = Cycle(drafts, [], [])
+        for sequence in sequences:
+            seat = sequence.seat
+            assert seat is not None
+            if seat.briefed != seat.position:
+                self._brief(sequence, seat)
+            made = min(sequence.wanted_drafts(drafts), seat.room - 1)
+            cycle.runs.append(Run(seat.slot, made, seat.pages, sequence.mask))
+            cycle.seats.append(seat)
+            sequence.picked += made + 1
+            seat.position += made + 1
+            sequence.unsettled += made
+            sequence.in_flight += 1
+        if any(run.drafts for run in cycle.runs):  # Or else the drafter does not run.
+            for seat in cycle.seats:
+                seat.briefed = seat.position
+        return self._device.speculate(cycle.runs), cycle
+
+    def settle(
+        self, cycle: Cycle, sequences: list[Sequence], results: Listed[Result], seconds: float
+    ) -> None:
+        counts = []
+        for sequence, seat, run, result in zip(
+            sequences, cycle.seats, cycle.runs, results, strict=True
+        ):
+            rejected = run.drafts - len(result.more)
+            sequence.picked -= rejected
+            if seat is sequence.seat:
+                seat.position -= rejected
+                seat.briefed -= rejected
+            sequence.unsettled -= run.drafts
+            if run.drafts and not sequence.finished:
+                counts.append((run.drafts, len(result.more)))
+                self._stats.draft_cycles += 1
+                self._stats.tokens_drafted += run.drafts
+                self._stats.drafts_accepted += len(result.more)
+        if any(made == cycle.drafts for made, _ in counts):
+            self._pacer.record(cycle.drafts, seconds, counts, len(sequences))
+
+    def record_plain(self, sequences: int, seconds: float) -> None:
+        self._pacer.record(0, seconds, (), sequences)
+
+    def _brief(self, sequence: Sequence, seat: Seat) -> None:
+        fed = np.array(sequence.generated[: seat.position - sequence.length], np.int32)
+        tokens = np.concatenate([sequence.request.prompt, fed])
+        self._device.brief(seat.slot, tokens, seat.pages, seat.briefed)
+        seat.briefed = seat.position
+
+
+def _may_cycle(sequence: Sequence) -> bool:
+    """A replay is plain, and the drafter can only be told of tokens that have been read."""
+    seat = sequence.seat
+    assert seat is not None
+    known = seat.briefed == seat.position or sequence.picked <= len(sequence.generated) + 1
+    return known and seat.position >= seat.replay_until

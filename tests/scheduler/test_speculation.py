@@ -1,0 +1,78 @@
+"""Speculation on the stand-in device, whose cycles accept what a test tells them to."""
+
+import pytest
+
+from kapitsa_jax.engine.requests import Sampling
+from tests.rig import Rig
+from tests.simulation.world import World
+from tests.standin import DRAFTING, expected, tokens
+
+
+def drafting_rig(right=None, drafts=None, **sizes):
+    rig = Rig(world=World(0), **DRAFTING | sizes)
+    rig.engine.drafts = drafts
+    if right is not None:
+        rig.device.right_drafts = right
+    return rig
+
+
+def seconds_a_token(rig, sequences=1, length=1500):
+    start = rig.clock.monotonic()
+    rig.finish(*(rig.submit(tokens(i, 10), length) for i in range(sequences)))
+    return (rig.clock.monotonic() - start) / length
+
+
+@pytest.mark.parametrize("right", range(16))
+def test_any_accepted_length_gives_the_plain_reply(right):
+    rig = drafting_rig(lambda _: right, drafts=15)
+    rig.ask(tokens(0, 60), 200)
+    assert rig.stats.tokens_generated == 200
+    assert rig.stats.drafts_accepted / rig.stats.draft_cycles == pytest.approx(right, rel=0.1)
+
+
+def test_a_stop_token_among_accepted_drafts_ends_the_reply():
+    rig = drafting_rig(lambda _: 15, drafts=15)
+    reply = expected(rig.submit(tokens(0, 60), 40))
+    rig.ask(tokens(0, 60), 40, stop_tokens=frozenset([reply[6].id]))
+    rig.until(lambda: not rig.engine.busy)
+    assert rig.stats.tokens_generated == 40 + 7
+
+
+def test_a_reply_runs_to_the_end_of_the_context():
+    drafting_rig(lambda _: 15, drafts=15, max_context=128).ask(tokens(0, 100), 1000)
+
+
+def test_the_next_cycle_is_launched_before_this_one_is_read():
+    rig = drafting_rig(lambda _: 3, drafts=7)
+    rig.submit(tokens(0, 60), 200)
+    rig.step(6)
+    assert len(rig.launched("cycle")) == 5 and rig.stats.draft_cycles == 4
+
+
+def test_drafts_pause_nobody():
+    rig = drafting_rig(lambda _: 0, drafts=15, pages=4, snapshot_pages=0, max_context=256)
+    rig.finish(*(rig.submit(tokens(i, 70), 40, sampling=Sampling(seed=i)) for i in range(2)))
+    assert rig.stats.pauses == 0
+
+
+@pytest.mark.parametrize("sequences", [1, 3, 8])
+@pytest.mark.parametrize("draft_seconds", [0.0002, 0.002, 0.03])
+def test_a_useless_drafter_costs_under_three_percent(sequences, draft_seconds):
+    rig = drafting_rig(lambda _: 0, slots=8, thorough=False)
+    rig.device.draft_seconds = draft_seconds
+    plain = Rig(world=World(0), slots=8, thorough=False)
+    assert seconds_a_token(rig, sequences) < 1.03 * seconds_a_token(plain, sequences)
+
+
+def test_a_good_drafter_gets_the_length_that_suits_the_load():
+    for sequences, drafts in ((1, 15), (4, 7)):
+        rig = drafting_rig(lambda _: 12, thorough=False)
+        assert seconds_a_token(rig, sequences) < 0.003 / 4
+        lengths = [runs[0].drafts for runs in rig.launched("cycle")]
+        assert lengths.count(drafts) > 0.7 * len(lengths)
+
+
+def test_drafting_follows_a_drafter_that_turns_right_and_wrong():
+    rig = drafting_rig(lambda slot: 15 * (1000 < slot.position < 3000), thorough=False)
+    assert 4000 * seconds_a_token(rig, length=4000) < 0.003 * 2000 * 1.25
+    assert sum(kind == "cycle" for kind, _ in rig.device.log[-500:]) < 30
