@@ -1,7 +1,8 @@
 """Content addresses. A block's key covers every token before it, so keys form chains."""
 
 import dataclasses
-from hashlib import sha256
+from collections.abc import Iterable
+from hashlib import sha256, sha512
 
 import numpy as np
 import numpy.typing as npt
@@ -41,6 +42,25 @@ def tenant_tag(tenant: str) -> bytes:
 
 def snapshot_key(block: Key) -> Key:
     return sha256(b"snapshot" + block).digest()
+
+
+def with_contents(
+    tokens: npt.NDArray[np.int32], contents: Iterable[tuple[int, bytes]]
+) -> npt.NDArray[np.int32]:
+    """The tokens as they are hashed, when some stand for other content, such as an image.
+
+    `contents` has each one's first position and hash. A token id leaves its top byte zero, so a
+    block has 64 bytes to spare. They take a hash of the contents that start in it, which keeps the
+    keys a function of what entries on disk hold.
+    """
+    marked = tokens.astype("<i4")
+    spare = marked.view(np.uint8)[3::4]
+    for position, content in contents:
+        block, offset = divmod(position, BLOCK_TOKENS)
+        tops = spare[block * BLOCK_TOKENS :][:BLOCK_TOKENS]
+        digest = sha512(tops.tobytes() + bytes([offset]) + content).digest()
+        tops[:] = np.frombuffer(digest, np.uint8)[: len(tops)]
+    return marked
 
 
 def hash_prefix(root: Key, tokens: npt.NDArray[np.int32]) -> Prefix:

@@ -8,11 +8,14 @@ from typing import Any
 import tokenizers
 
 from kapitsa_jax.chat import preset
+from kapitsa_jax.chat.images import ImageReader
 from kapitsa_jax.chat.template import Template
 from kapitsa_jax.chat.tokenizer import Tokenizer
 from kapitsa_jax.engine.grammar import Vocabulary
 from kapitsa_jax.engine.requests import Sampling
 from kapitsa_jax.errors import StartupError
+from kapitsa_jax.models import fields
+from kapitsa_jax.models.preprocessing import read_preprocessing
 from kapitsa_jax.models.source import Source, read_json
 
 _SAMPLING_RANGES = {
@@ -35,6 +38,12 @@ class ChatModel:
     stop_tokens: frozenset[int]
     sampling: Sampling
     start_token: int | None  # What the first token of a scored text follows: BOS, or else EOS.
+    images: ImageReader | None = None
+
+    @property
+    def sees(self) -> bool:
+        """Whether it has a vision tower, and the engine has loaded it."""
+        return self.images is not None and self.images.most_tokens > 0
 
     def vocabulary(self) -> Vocabulary:
         """What the engine needs to enforce grammars."""
@@ -66,8 +75,14 @@ def load_chat_model(source: Source, template_file: Path | None = None) -> ChatMo
         template=Template(text, special, origin) if text else None,
         stop_tokens=frozenset(stop_tokens),
         sampling=_sampling(generation),
+        images=_image_reader(source),
         start_token=end if start is None else start,
     )
+
+
+def _image_reader(source: Source) -> ImageReader | None:
+    settings = read_preprocessing(source)
+    return settings and ImageReader(settings, fields.count(source.config, "image_token_id", 248056))
 
 
 def _optional(path: Path) -> dict[str, Any]:
@@ -81,8 +96,8 @@ def _read_tokenizer(folder: Path, settings: dict[str, Any]) -> tokenizers.Tokeni
         # Some publishers list tokens in tokenizer_config.json alone.
         listed = {int(id): entry for id, entry in settings.get("added_tokens_decoder", {}).items()}
         for id in sorted(listed.keys() - backend.get_added_tokens_decoder().keys()):
-            fields = {k: v for k, v in listed[id].items() if k in _ADDED_TOKEN_FIELDS}
-            backend.add_tokens([tokenizers.AddedToken(**fields)])
+            known = {k: v for k, v in listed[id].items() if k in _ADDED_TOKEN_FIELDS}
+            backend.add_tokens([tokenizers.AddedToken(**known)])
     except StartupError:
         raise
     except Exception as error:  # The library raises nothing narrower.

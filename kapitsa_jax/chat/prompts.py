@@ -9,18 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from kapitsa_jax.chat.conversation import Call, Conversation, Message
+from kapitsa_jax.chat.conversation import IMAGE, Call, Conversation, Message
 from kapitsa_jax.chat.json_text import map_strings, parse_object
 from kapitsa_jax.chat.model import ChatModel
 from kapitsa_jax.chat.parser import Reasoning
 from kapitsa_jax.chat.template import Turn
 from kapitsa_jax.chat.tokenizer import END_THINK, THINK
+from kapitsa_jax.engine.images import Image
 from kapitsa_jax.engine.requests import Tokens
 from kapitsa_jax.errors import RequestError
 
 # Stands for text that is yet to come. It is half a surrogate pair, which no valid text holds.
 _UNKNOWN = "\ud802"
 _MAX_MARKS = 4
+_LEFT_OUT = "[image left out: this model reads only text]"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -31,6 +33,7 @@ class Prompt:
     reasoning: Reasoning = "never"
     # Where the text of a message starts, in tokens, by its index. Each call renders the prompt.
     message_start: Callable[[int], int] = lambda index: 0
+    images: tuple[Image, ...] = ()
 
     def messages_within(self, start: int, end: int, count: int) -> range:
         """Those of its `count` messages that have tokens between two positions."""
@@ -44,19 +47,27 @@ class Prompt:
 def build_prompt(model: ChatModel, conversation: Conversation, salt: str = "") -> Prompt:
     renderer = _Renderer(model, conversation)
     text = renderer.prompt()
-    tokens = model.tokenizer.encode(text, salt)
+    short = model.tokenizer.encode(text, salt)
+    tokens, images = _with_images(model, conversation, short, salt)
 
     def position(offset: int) -> int:
-        return _shared_length(tokens, model.tokenizer.encode(text[:offset], salt))
+        shared = _shared_length(short, model.tokenizer.encode(text[:offset], salt))
+        for image in images:
+            shared += (image.tokens - 1) * (image.start < shared)
+        return shared
 
     stable_length = position(renderer.before_header(text))
     hints = {position(offset) for offset in renderer.likely_forks(text)}
+    last = conversation.messages[-1]
+    if images and last.images and last.role == "user":  # Another image may follow the same text.
+        hints |= {images[-len(last.images)].start, images[-1].start}
     return Prompt(
         tokens,
         stable_length,
         tuple(sorted(hint for hint in hints if 0 < hint < stable_length)),
         renderer.reasoning_after(text),
         lambda index: position(renderer.message_start(text, index)),
+        images,
     )
 
 
@@ -73,7 +84,27 @@ def build_next_prefix(
         following = Message("user", _UNKNOWN)
     messages = (*conversation.messages, reply, following)
     text = _Renderer(model, dataclasses.replace(conversation, messages=messages)).until_unknown()
-    return model.tokenizer.encode(text[: model.tokenizer.segment_start(text, len(text))], salt)
+    short = model.tokenizer.encode(text[: model.tokenizer.segment_start(text, len(text))], salt)
+    return _with_images(model, conversation, short, salt)[0]
+
+
+def _with_images(
+    model: ChatModel, conversation: Conversation, tokens: Tokens, salt: str
+) -> tuple[Tokens, tuple[Image, ...]]:
+    """A template writes one placeholder for an image. This makes it one for each cell."""
+    files = [file for message in conversation.messages for file in message.images]
+    if not (files and model.images and model.sees):
+        return tokens, ()
+    places = np.flatnonzero(tokens == model.images.token)
+    if len(places) != len(files):
+        raise RequestError(
+            f"The chat template wrote {len(places)} image placeholders for {len(files)} images."
+        )
+    images, repeats = model.images.read(files, salt), np.ones(len(tokens), np.int64)
+    repeats[places] = [image.tokens for image in images]
+    starts = (np.cumsum(repeats) - repeats)[places].tolist()
+    placed = (dataclasses.replace(i, start=start) for i, start in zip(images, starts, strict=True))
+    return np.repeat(tokens, repeats), tuple(placed)
 
 
 class _Renderer:
@@ -92,6 +123,11 @@ class _Renderer:
                 f"{model.name} cannot call tools: its chat template has no <tool_call> in Qwen's "
                 "XML or Hermes JSON form."
             )
+        # An agent cannot take a tool's result back, so an image in one is no error.
+        shown = [file for m in conversation.messages if m.role != "tool" for file in m.images]
+        if shown and not model.sees:
+            raise RequestError(f"{model.name} reads only text, and {shown[0].place} is an image.")
+        self._image = IMAGE if model.sees else _LEFT_OUT
         self._template = model.template
         self._tokenizer = model.tokenizer
         self._conversation = conversation
@@ -184,7 +220,7 @@ class _Renderer:
         shield = tokenizer.shield if message.role in ("user", "tool") else tokenizer.shield_turns
         return {
             "role": message.role,
-            "content": shield(message.content),
+            "content": shield(message.content).replace(IMAGE, self._image),
             **{key: map_strings(shield, value) for key, value in optional.items() if value},
         }
 

@@ -19,6 +19,7 @@ from kapitsa_jax.cache.outline import Outline
 from kapitsa_jax.engine import wire
 from kapitsa_jax.engine.device import Capacity
 from kapitsa_jax.engine.grammar import Vocabulary
+from kapitsa_jax.engine.images import Image
 from kapitsa_jax.engine.requests import Output, Request, Tokens
 from kapitsa_jax.errors import RequestError, StartupError
 
@@ -51,6 +52,8 @@ class EngineLink:
         self._ids = itertools.count()
         self._inboxes: dict[int, Inbox] = {}
         self._background: dict[int, Request] = {}
+        self._images: dict[int, tuple[Image, ...]] = {}
+        self._fetching: set[asyncio.Task[None]] = set()
         self._asked: collections.deque[asyncio.Future[dict[str, Any]]] = collections.deque()
         self._outlining = asyncio.Lock()
         self._open = True
@@ -73,17 +76,21 @@ class EngineLink:
             raise EngineGoneError
         id = next(self._ids)
         self._inboxes[id] = inbox
-        self._send(wire.Submit(dataclasses.replace(request, id=id), grammar))
+        self._submit(dataclasses.replace(request, id=id), grammar)
         # After the request that takes over from them, so that what they share stays in use.
         self.cancel([b.id for b in self._background.values() if _leads_to(b, request)])
         return id
 
-    def prefill_when_idle(self, prompt: Tokens, salt: str, hints: tuple[int, ...]) -> None:
+    def prefill_when_idle(
+        self, prompt: Tokens, salt: str, hints: tuple[int, ...], images: tuple[Image, ...] = ()
+    ) -> None:
         if len(self._background) == _MAX_BACKGROUND:
             self.cancel([next(iter(self._background))])
-        request = Request(next(self._ids), prompt, 0, salt=salt, hints=hints, background=True)
+        request = Request(
+            next(self._ids), prompt, 0, salt=salt, hints=hints, background=True, images=images
+        )
         self._background[request.id] = request
-        self._send(wire.Submit(request))
+        self._submit(request)
 
     def cancel(self, ids: Sequence[int]) -> None:
         """Does nothing to a request that has ended."""
@@ -121,6 +128,20 @@ class EngineLink:
         self._send(question)
         return await answer
 
+    def _submit(self, request: Request, grammar: str | None = None) -> None:
+        self._images[request.id] = request.images
+        bare = tuple(dataclasses.replace(image, fetch=wire.no_pixels) for image in request.images)
+        self._send(wire.Submit(dataclasses.replace(request, images=bare), grammar))
+
+    async def _send_pixels(self, asked: wire.AskPixels, image: Image) -> None:
+        try:
+            cells = await asyncio.to_thread(image.fetch)
+            assert cells is not None
+            self._send(wire.Pixels(asked, cells))
+        except RequestError as error:  # It has been read before, so memory has run out.
+            self._deliver(asked.request, error, last=False)
+            self.cancel([asked.request])
+
     async def _ending(self) -> str | None:
         code = await asyncio.to_thread(self._process.wait)
         if code >= 0:
@@ -150,6 +171,10 @@ class EngineLink:
             case wire.Answer(values) if self._asked:
                 if not (answer := self._asked.popleft()).done():
                     answer.set_result(values)
+            case wire.AskPixels(id, index) if id in self._images:
+                task = asyncio.create_task(self._send_pixels(message, self._images[id][index]))
+                self._fetching.add(task)
+                task.add_done_callback(self._fetching.discard)
             case Capacity():
                 self._ready.set_result(message)
             case wire.Failed(reason):
@@ -162,6 +187,7 @@ class EngineLink:
             self._forget(id)
 
     def _forget(self, id: int) -> bool:
+        self._images.pop(id, None)
         return (self._inboxes.pop(id, None) or self._background.pop(id, None)) is not None
 
     def _send(self, message: wire.Down) -> None:
@@ -180,7 +206,9 @@ class EngineLink:
 
 def _leads_to(background: Request, request: Request) -> bool:
     start = request.prompt[: len(background.prompt)]
-    return background.salt == request.salt and np.array_equal(background.prompt, start)
+    images = zip(background.images, request.images, strict=False)
+    same = background.salt == request.salt and all(a.digest == b.digest for a, b in images)
+    return same and np.array_equal(background.prompt, start)
 
 
 def _spawn(connection: socket.socket) -> subprocess.Popen[bytes]:

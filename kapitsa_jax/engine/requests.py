@@ -7,6 +7,8 @@ import numpy as np
 import numpy.typing as npt
 
 from kapitsa_jax.cache.explanation import Explanation
+from kapitsa_jax.cache.keys import with_contents
+from kapitsa_jax.engine.images import Image
 
 type Tokens = npt.NDArray[np.int32]
 
@@ -58,6 +60,12 @@ class Request:
     # Run only while nothing else wants the device.
     background: bool = False
     constraint: Constraint | None = None
+    images: tuple[Image, ...] = ()  # In order. The prompt has placeholders where they stand.
+
+    @property
+    def identity(self) -> Tokens:
+        """The prompt as the cache sees it: the same placeholders with other pixels differ."""
+        return with_contents(self.prompt, ((image.start, image.digest) for image in self.images))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from kapitsa_jax.engine.device import Capacity
 from kapitsa_jax.engine.grammar import Vocabulary
+from kapitsa_jax.engine.images import Cells
 from kapitsa_jax.engine.requests import Output, Request
 
 if TYPE_CHECKING:
@@ -26,8 +27,22 @@ class Open:
 
 @dataclasses.dataclass(frozen=True)
 class Submit:
+    """Its images come without their pixels, which the engine seldom needs."""
+
     request: Request
     grammar: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class AskPixels:
+    request: int
+    image: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Pixels:
+    asked: AskPixels
+    cells: Cells
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,8 +83,12 @@ class Answer:
     values: dict[str, Any]
 
 
-type Down = Open | Submit | Cancel | AskStats | AskOutline
-type Up = Capacity | Failed | list[Output] | Refused | Answer
+type Down = Open | Submit | Pixels | Cancel | AskStats | AskOutline
+type Up = Capacity | Failed | list[Output] | Refused | Answer | AskPixels
+
+
+def no_pixels() -> None:
+    """An image's `fetch` on its way down."""
 
 
 def pack(message: Down | Up) -> bytes:
@@ -82,6 +101,10 @@ class Unpacker:
 
     def __init__(self) -> None:
         self._buffer = bytearray()
+
+    @property
+    def midway(self) -> bool:
+        return bool(self._buffer)
 
     def feed(self, data: bytes) -> list[Any]:
         buffer, messages = self._buffer, []

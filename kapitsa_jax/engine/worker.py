@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import select
 import socket
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from kapitsa_jax.engine import wire
 from kapitsa_jax.engine.grammar import GrammarConstraint, Grammars
+from kapitsa_jax.engine.images import Cells
 from kapitsa_jax.engine.options import ModelOptions, TierOptions
 from kapitsa_jax.engine.requests import Request
 from kapitsa_jax.errors import RequestError, StartupError
@@ -22,6 +24,9 @@ if TYPE_CHECKING:
 _READ_BYTES = 1 << 20
 _UPKEEP = 60.0  # Seconds. An idle engine still expires entries and gives disk space back.
 _COMPILE_POLL = 0.001
+_MIDWAY_PATIENCE = (
+    0.002  # An image fills the socket many times over, and must not take a step each.
+)
 
 
 def open_model(model: ModelOptions, tiers: TierOptions, source: "Source | None" = None) -> "Engine":
@@ -46,12 +51,19 @@ class _Channel:
         self._flush()
 
     def receive(self, timeout: float | None) -> list[wire.Down]:
+        messages = self._read(timeout)
+        while messages == [] and self._unpacker.midway and not self.closed:
+            messages = self._read(_MIDWAY_PATIENCE)
+        return messages or []
+
+    def _read(self, timeout: float | None) -> list[wire.Down] | None:
+        """None if nothing came."""
         writers = [self._socket] if self._unsent else []
         readable, writable, _ = select.select([self._socket], writers, [], timeout)
         if writable:
             self._flush()
         if not readable:
-            return []
+            return None
         data = b""
         with contextlib.suppress(ConnectionError):
             data = self._socket.recv(_READ_BYTES)
@@ -73,6 +85,8 @@ class _Worker:
         self._channel = channel
         self._constraints: dict[int, GrammarConstraint] = {}
         self._compiling: dict[int, Request] = {}  # Kept back, so that they hold no slot meanwhile.
+        # By request and image: the pixels that have been asked for, or None until they come.
+        self._pixels: dict[int, dict[int, Cells | None]] = {}
 
     def run(self) -> None:
         engine, channel = self._engine, self._channel
@@ -86,6 +100,7 @@ class _Worker:
                 for output in outputs:
                     if output.finish is not None:
                         self._constraints.pop(output.request, None)
+                        self._pixels.pop(output.request, None)
         for id in list(self._constraints):
             self._cancel(id)
         engine.close()
@@ -103,6 +118,8 @@ class _Worker:
                 constraint = GrammarConstraint(self._grammars, grammar, size)
                 self._constraints[request.id] = constraint
                 self._compiling[request.id] = dataclasses.replace(request, constraint=constraint)
+            case wire.Pixels(asked, cells) if asked.request in self._pixels:
+                self._pixels[asked.request][asked.image] = cells
             case wire.Cancel(id):
                 self._cancel(id)
             case wire.AskStats():
@@ -118,10 +135,21 @@ class _Worker:
                 self._submit(self._compiling.pop(id))
 
     def _submit(self, request: Request) -> None:
+        images = tuple(
+            dataclasses.replace(image, fetch=functools.partial(self._fetch, request.id, index))
+            for index, image in enumerate(request.images)
+        )
         try:
-            self._engine.submit(request)
+            self._engine.submit(dataclasses.replace(request, images=images))
         except RequestError as error:
             self._refuse(request.id, error)
+
+    def _fetch(self, id: int, image: int) -> Cells | None:
+        asked = self._pixels.setdefault(id, {})
+        if image not in asked:
+            asked[image] = None
+            self._channel.send(wire.AskPixels(id, image))
+        return None if asked[image] is None else asked.pop(image)
 
     def _refuse(self, id: int, error: RequestError) -> None:
         self._cancel(id)
@@ -130,6 +158,7 @@ class _Worker:
     def _cancel(self, id: int) -> None:
         self._engine.cancel(id)
         self._compiling.pop(id, None)
+        self._pixels.pop(id, None)
         if constraint := self._constraints.pop(id, None):
             constraint.abandon()
 

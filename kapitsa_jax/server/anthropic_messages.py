@@ -11,6 +11,7 @@ from aiohttp import web
 
 from kapitsa_jax.chat.conversation import (
     Call,
+    Content,
     Conversation,
     Message,
     Role,
@@ -22,7 +23,7 @@ from kapitsa_jax.chat.conversation import (
 from kapitsa_jax.chat.generation import Generation, Update
 from kapitsa_jax.chat.json_text import parse_object
 from kapitsa_jax.chat.replies import Part
-from kapitsa_jax.server import settings
+from kapitsa_jax.server import images, settings
 from kapitsa_jax.server.context import generator_of, read_body
 from kapitsa_jax.server.errors import ApiError
 from kapitsa_jax.server.fields import Fields
@@ -93,9 +94,10 @@ def _conversation(body: Fields) -> Conversation:
 
 
 def _system(body: Fields) -> list[Message]:
-    message = Message("system")
-    for block in body.blocks("system"):
-        message = _extended(message, _BILLING_HEADER.sub("", _text(block)), block)
+    message = Message("system").extended(
+        (_BILLING_HEADER.sub("", _text(block)), "cache_control" in block)
+        for block in body.blocks("system")
+    )
     if any("cache_control" in tool for tool in body.objects("tools")):
         message = dataclasses.replace(message, marks=(0, *message.marks))
     return [message] if message.content else []
@@ -114,14 +116,15 @@ def _turn(turn: Fields, tools: Mapping[str, Tool]) -> Iterator[Message]:
 
 def _input_turn(role: Role, blocks: list[Fields], tools: Mapping[str, Tool]) -> list[Message]:
     results = [_result(block, tools) for block in blocks if block.get("type") == "tool_result"]
-    rest = [(b, _text_or_news(b, tools)) for b in blocks if b.get("type") != "tool_result"]
+    others = [block for block in blocks if block.get("type") != "tool_result"]
+    rest = [(_said(block, tools), "cache_control" in block) for block in others]
     # A reminder is the client's, not the user's. As a user's turn it would end the tool loop, and
     # the template would drop the loop's reasoning.
-    only_reminders = results and all(text.lstrip().startswith(_REMINDERS) for _, text in rest)
+    only_reminders = results and all(
+        isinstance(part, str) and part.lstrip().startswith(_REMINDERS) for part, _ in rest
+    )
     last = results.pop() if only_reminders else Message(role)
-    for block, text in rest:
-        last = _extended(last, text, block)
-    return [*results, last]
+    return [*results, last.extended(rest)]
 
 
 def _assistant_piece(block: Fields) -> Message:
@@ -138,19 +141,25 @@ def _assistant_piece(block: Fields) -> Message:
 
 
 def _result(block: Fields, tools: Mapping[str, Tool]) -> Message:
-    text = "\n\n".join(_result_text(part, tools) for part in block.blocks("content"))
-    return _extended(Message("tool", call_id=block.string("tool_use_id")), text, block)
+    parts = [(_result_part(part, tools), False) for part in block.blocks("content")]
+    empty = Message("tool", call_id=block.string("tool_use_id"))
+    return empty.extended([*parts, ("", "cache_control" in block)])
 
 
-def _result_text(block: Fields, tools: Mapping[str, Tool]) -> str:
+def _result_part(block: Fields, tools: Mapping[str, Tool]) -> Content:
     """An agent cannot take a result back, so one that the model cannot read is no error."""
     kind = block.string("type")
     if kind == "tool_reference":
         return _announcement(block.string("tool_name"), tools)
-    return _text(block) if kind == "text" else f"[{kind} left out: this model reads only text]"
+    if kind == "image" and block.object("source").get("type") == "base64":
+        return images.from_source(block)
+    return _text(block) if kind == "text" else images.left_out(kind)
 
 
-def _text_or_news(block: Fields, tools: Mapping[str, Tool]) -> str:
+def _said(block: Fields, tools: Mapping[str, Tool]) -> Content:
+    images.refuse_video(block)
+    if block.get("type") == "image":
+        return images.from_source(block)
     if block.get("type") not in ("tool_addition", "tool_removal"):
         return _text(block)
     tool = block.object("tool")
@@ -168,12 +177,6 @@ def _text(block: Fields) -> str:
     source = block.object("source")
     source.one_of("type", ("text",))
     return source.string("data")
-
-
-def _extended(message: Message, text: str, block: Fields) -> Message:
-    content = "\n\n".join(filter(None, (message.content, text)))
-    marks = (*message.marks, len(content)) if "cache_control" in block else message.marks
-    return dataclasses.replace(message, content=content, marks=marks)
 
 
 def _tools(body: Fields, turns: list[Fields]) -> dict[str, Tool]:

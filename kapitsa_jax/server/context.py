@@ -12,7 +12,7 @@ from kapitsa_jax.server.fields import Fields
 from kapitsa_jax.server.metrics import Metrics
 from kapitsa_jax.server.options import ServerOptions
 
-MAX_BODY_BYTES = 16 << 20
+MAX_BODY_BYTES = 32 << 20
 
 
 @dataclasses.dataclass

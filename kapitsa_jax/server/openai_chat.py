@@ -5,12 +5,20 @@ from typing import Any, Literal, cast
 
 from aiohttp import web
 
-from kapitsa_jax.chat.conversation import Call, Conversation, Message, Role, Tool, ToolChoice
+from kapitsa_jax.chat.conversation import (
+    Call,
+    Content,
+    Conversation,
+    Message,
+    Role,
+    Tool,
+    ToolChoice,
+)
 from kapitsa_jax.chat.generation import Generation, Update
 from kapitsa_jax.chat.model import ChatModel
 from kapitsa_jax.chat.replies import Growth, Part, Reply
 from kapitsa_jax.engine.requests import MAX_TOP_LOGPROBS, Token
-from kapitsa_jax.server import openai_common, settings
+from kapitsa_jax.server import images, openai_common, settings
 from kapitsa_jax.server.context import generator_of, read_body
 from kapitsa_jax.server.fields import Fields
 from kapitsa_jax.server.streaming import respond
@@ -74,20 +82,24 @@ def _message(message: Fields) -> Message:
     message.refuse({"function_call": None, "audio": None})
     if role != "assistant" and "content" not in message:
         message.fail("content", "is required")
-    content, marks = "", []
-    for part in message.blocks("content"):
-        content += part.string(part.one_of("type", ("text", "refusal")))
-        if "cache_control" in part:
-            marks.append(len(content))
+    parts = [(_content(part), "cache_control" in part) for part in message.blocks("content")]
     return Message(
         role=cast(Role, "system" if role == "developer" else role),
-        content=content,
         reasoning=message.string("reasoning_content", None) or message.string("reasoning", None),
         calls=tuple(map(_call, message.objects("tool_calls"))),
         call_id=message.string("tool_call_id", None),
         name=message.string("name", None),
-        marks=tuple(marks),
-    )
+    ).extended(parts, separator="")
+
+
+def _content(part: Fields) -> Content:
+    images.refuse_video(part)
+    kind = part.one_of("type", ("text", "refusal", "image_url"))
+    if kind != "image_url":
+        return part.string(kind)
+    if isinstance(part.get(kind), str):  # An older form, which clients still send.
+        return images.from_url(part, kind)
+    return images.from_url(part.object(kind, required=True), "url")
 
 
 def _call(call: Fields) -> Call:

@@ -13,6 +13,7 @@ from aiohttp import web
 
 from kapitsa_jax.chat.conversation import (
     Call,
+    Content,
     Conversation,
     Message,
     Role,
@@ -24,7 +25,7 @@ from kapitsa_jax.chat.generation import Generation, Update
 from kapitsa_jax.chat.json_text import parse_object
 from kapitsa_jax.chat.replies import Part
 from kapitsa_jax.errors import RequestError
-from kapitsa_jax.server import openai_common, settings
+from kapitsa_jax.server import images, openai_common, settings
 from kapitsa_jax.server.context import generator_of, read_body, tenant_of
 from kapitsa_jax.server.errors import TOO_LONG, ApiError, as_api_error
 from kapitsa_jax.server.fields import Fields
@@ -169,8 +170,9 @@ def _message(item: Fields) -> Message:
         case "message":
             role = item.one_of("role", ("system", "developer", "user", "assistant"))
             separator = "" if role == "assistant" else "\n\n"
-            content = separator.join(map(_text, item.blocks("content")))
-            return Message(cast(Role, "system" if role == "developer" else role), content)
+            parts = [(_said(part), False) for part in item.blocks("content")]
+            empty = Message(cast(Role, "system" if role == "developer" else role))
+            return empty.extended(parts, separator)
         case "additional_tools":
             return Message("system", "\n\n".join(entry.tool.announcement for entry in _tools(item)))
         case "reasoning":
@@ -182,19 +184,24 @@ def _message(item: Fields) -> Message:
             )
             name = _full_name(item.string("namespace", None), item.string("name"))
             return Message("assistant", calls=(Call(item.string("call_id"), name, arguments),))
-    output = "\n\n".join(map(_result_text, item.blocks("output")))
-    return Message("tool", output, call_id=item.string("call_id"))
+    parts = [(_result(part), False) for part in item.blocks("output")]
+    return Message("tool", call_id=item.string("call_id")).extended(parts)
 
 
-def _text(part: Fields) -> str:
-    kind = part.one_of("type", (*_TEXT_TYPES, "refusal"))
+def _said(part: Fields) -> Content:
+    images.refuse_video(part)
+    kind = part.one_of("type", (*_TEXT_TYPES, "refusal", "input_image"))
+    if kind == "input_image":
+        part.refuse({"file_id": None})
+        return images.from_url(part, "image_url")
     return part.string("refusal" if kind == "refusal" else "text")
 
 
-def _result_text(part: Fields) -> str:
+def _result(part: Fields) -> Content:
     """An agent cannot take a result back, so one that the model cannot read is no error."""
     kind = part.string("type")
-    return _text(part) if kind in _TEXT_TYPES else f"[{kind} left out: this model reads only text]"
+    readable = kind in _TEXT_TYPES or images.is_inline(part.get("image_url"))
+    return _said(part) if readable else images.left_out(kind)
 
 
 def _reasoning(item: Fields) -> str:

@@ -159,7 +159,7 @@ def test_hosted_tools_and_context_management_are_passed_over(server, ask):
     [
         ({"messages": [{"role": "user", "content": "word " * 9000}]}, "prompt is too long"),
         ({"messages": []}, "messages must not be empty"),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "image"),
+        ({"messages": [{"role": "user", "content": [{"type": "audio"}]}]}, "audio"),
         (
             {
                 "messages": [

@@ -150,7 +150,7 @@ def test_a_long_prompt_fails_in_the_way_that_makes_codex_compact(server):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
+        ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input_file"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
         ({"input": [{"type": "reasoning", "encrypted_content": "kapitsa:!"}]}, "damaged"),
         ({"input": [{"role": "developer", "content": "Hi"}]}, "Nobody asked"),

@@ -151,7 +151,7 @@ def test_half_a_surrogate_pair_becomes_a_replacement_character(server):
 
 def test_a_huge_body_is_refused_before_it_is_sent(server):
     connection = http.client.HTTPConnection("127.0.0.1", server.port)
-    connection.request("POST", CHAT, headers={"Content-Length": str(17 << 20)})
+    connection.request("POST", CHAT, headers={"Content-Length": str(33 << 20)})
     assert connection.getresponse().status == 413
 
 

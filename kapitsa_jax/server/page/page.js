@@ -30,7 +30,9 @@ async function checked(response) {
 async function showModel() {
   try {
     const response = await checked(await fetch("v1/models", { headers: headers() }));
-    byId("status").textContent = (await response.json()).data[0].id;
+    const [model] = (await response.json()).data;
+    byId("status").textContent = model.id;
+    byId("attach").hidden = !model.input_modalities.includes("image");
   } catch (error) {
     byId("status").textContent = error.message;
     if (error.status === 503) setTimeout(showModel, 1000);
@@ -58,6 +60,36 @@ async function showCache() {
   }
 }
 
+// Images, each as a data URL.
+
+function picture(url) {
+  return Object.assign(element("img"), { src: url, alt: "Attached image" });
+}
+
+async function attach(files) {
+  for (const file of files) {
+    const reader = new FileReader();
+    await new Promise((resolve) => {
+      reader.onloadend = resolve;
+      reader.readAsDataURL(file);
+    });
+    if (reader.error) continue; // A folder, for instance.
+    const button = Object.assign(element("button"), { title: "Remove", ariaLabel: "Remove image" });
+    button.append(picture(reader.result));
+    button.onclick = () => button.remove();
+    byId("attached").append(button);
+  }
+  byId("input").focus();
+}
+
+function attachFrom(event, transfer) {
+  if (byId("attach").hidden || !transfer.files.length) return;
+  // Spreadsheets and editors copy a picture of their text along with it.
+  if (event.type === "paste" && transfer.types.includes("text/html") && transfer.getData("text")) return;
+  event.preventDefault();
+  attach([...transfer.files]);
+}
+
 // Turns.
 
 function addTurn(message) {
@@ -74,8 +106,10 @@ function dropFrom(index) {
   for (const turn of turns.splice(index)) turn.view.remove();
 }
 
-function ask(content) {
-  const turn = addTurn({ role: "user", content });
+function ask(content, images) {
+  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  const said = images.length ? [...parts, { type: "text", text: content }] : content;
+  const turn = addTurn({ role: "user", content: said });
   const part = (selector) => turn.view.querySelector(selector);
   const edit = (on) => {
     part(".editor").hidden = !on;
@@ -84,12 +118,13 @@ function ask(content) {
     part("textarea").focus();
   };
   part(".content").textContent = content;
+  part(".images").append(...images.map(picture));
   part(".edit").onclick = () => edit(true);
   part(".cancel").onclick = () => edit(false);
   part(".editor").onsubmit = (event) => {
     event.preventDefault();
     dropFrom(turns.indexOf(turn));
-    ask(part("textarea").value);
+    ask(part("textarea").value, images);
   };
   answer();
 }
@@ -207,9 +242,21 @@ function showProblem({ view }, text) {
 byId("composer").onsubmit = (event) => {
   event.preventDefault();
   const content = byId("input").value;
-  if (running || !content.trim()) return;
+  const images = [...byId("attached").querySelectorAll("img")].map((image) => image.src);
+  if (running || !(content.trim() || images.length)) return;
   byId("input").value = "";
-  ask(content);
+  byId("attached").replaceChildren();
+  ask(content, images);
+};
+byId("attach").onclick = () => byId("files").click();
+byId("files").onchange = ({ target }) => {
+  attach([...target.files]);
+  target.value = ""; // So that the same file can be chosen again.
+};
+byId("input").onpaste = (event) => attachFrom(event, event.clipboardData);
+document.ondrop = (event) => attachFrom(event, event.dataTransfer);
+document.ondragover = (event) => {
+  if (!byId("attach").hidden && event.dataTransfer.types.includes("Files")) event.preventDefault();
 };
 byId("input").onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;

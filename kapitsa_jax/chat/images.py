@@ -1,0 +1,90 @@
+"""A conversation's images, as the engine is told of them.
+
+A chat sends its images again with every turn. A file that has been seen is only hashed, and its
+pixels are read again only if the engine asks for them.
+"""
+
+import dataclasses
+import functools
+import math
+import os
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from kapitsa_jax.chat import pixels
+from kapitsa_jax.chat.conversation import ImageFile
+from kapitsa_jax.chat.recent import Recent
+from kapitsa_jax.engine.images import Cells, Image, digest_of
+from kapitsa_jax.errors import RequestError
+from kapitsa_jax.models.preprocessing import Preprocessing
+
+MAX_TOTAL_PIXELS = 1 << 30  # Of a conversation, before any image is scaled down.
+_LOW_DETAIL_PIXELS = 512 * 512
+_KNOWN_BYTES, _CELL_BYTES = 16 << 20, 256 << 20
+
+type _Key = tuple[str, bytes, int]  # The salt, the file's hash, and the most tokens it may take.
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class _Known:
+    sides: tuple[int, int]
+    rows: int
+    columns: int
+    digest: bytes
+
+
+class ImageReader:
+    """Any thread may use it."""
+
+    def __init__(self, settings: Preprocessing, token: int) -> None:
+        self.token = token  # Stands in the prompt for each cell.
+        # The engine's limits. A larger image is scaled down; with 0 the engine takes none.
+        self.most_tokens = self.context = 0
+        self._settings = settings
+        self._known: Recent[_Key, _Known] = Recent(_KNOWN_BYTES)
+        self._cells: Recent[_Key, Cells] = Recent(_CELL_BYTES)
+        # Few, since the largest image takes a thread about a GiB.
+        self._decoders = ThreadPoolExecutor(min(4, os.cpu_count() or 1), "image")
+
+    def read(self, files: Sequence[ImageFile], salt: str) -> list[Image]:
+        """Each starts at 0. The limits are checked on the headers, before any image is decoded."""
+        keys = [(salt, file.digest, self._limit(file)) for file in files]
+        known = {key: found for key in keys if (found := self._known.get(key))}
+        new, area, tokens = {}, 0, 0
+        for key, file in zip(keys, files, strict=True):
+            sides = known[key].sides if key in known else pixels.measure(file)
+            if key not in known:
+                new[key] = (file, sides)
+            area += math.prod(sides)
+            tokens += math.prod(self._settings.grid(*sides, self._limit(file)))
+            if area > MAX_TOTAL_PIXELS or tokens > self.context:
+                most = f"{self.context} tokens" if tokens > self.context else "2^30 pixels"
+                message = f"prompt is too long: its images alone have over {most}"
+                raise RequestError(message, "context_length_exceeded")
+        learnt = self._decoders.map(lambda key: self._learn(key, *new[key]), new)
+        known.update(zip(new, learnt, strict=True))
+        return [self._image(key, file, known[key]) for key, file in zip(keys, files, strict=True)]
+
+    def _image(self, key: _Key, file: ImageFile, known: _Known) -> Image:
+        fetch = functools.partial(self._fetch, key, file)
+        return Image(0, known.rows, known.columns, known.digest, fetch)
+
+    def _learn(self, key: _Key, file: ImageFile, sides: tuple[int, int]) -> _Known:
+        cells = self._decode(key, file)
+        known = _Known(sides, cells.shape[0], cells.shape[1], digest_of(cells))
+        self._known.put(key, known, 256 + sys.getsizeof(key[0]))
+        return known
+
+    def _fetch(self, key: _Key, file: ImageFile) -> Cells:
+        cells = self._cells.get(key)
+        return self._decoders.submit(self._decode, key, file).result() if cells is None else cells
+
+    def _decode(self, key: _Key, file: ImageFile) -> Cells:
+        cells = pixels.read_cells(file, self._settings, self._limit(file))
+        self._cells.put(key, cells, cells.nbytes)
+        return cells
+
+    def _limit(self, file: ImageFile) -> int:
+        low = _LOW_DETAIL_PIXELS // self._settings.cell**2
+        return min(low, self.most_tokens) if file.low_detail else self.most_tokens

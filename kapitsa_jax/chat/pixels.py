@@ -1,0 +1,86 @@
+"""From an image file, as people save them, to the cells that the vision tower takes."""
+
+import base64
+import contextlib
+import io
+import warnings
+from collections.abc import Iterator
+
+import numpy as np
+import PIL.Image
+import PIL.ImageOps
+
+from kapitsa_jax.chat.conversation import ImageFile
+from kapitsa_jax.engine.images import Cells
+from kapitsa_jax.errors import RequestError
+from kapitsa_jax.models.preprocessing import Preprocessing
+
+MAX_PIXELS = 8192 * 8192
+MAX_RATIO = 200  # Of the sides. transformers refuses more too.
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+
+# It is about sizes that are refused here.
+warnings.filterwarnings("ignore", category=PIL.Image.DecompressionBombWarning)
+
+
+def measure(file: ImageFile) -> tuple[int, int]:
+    """The two sides, from the header alone. EXIF may yet swap them."""
+    with _opened(file) as image:
+        return image.size
+
+
+def read_cells(file: ImageFile, settings: Preprocessing, most_tokens: int) -> Cells:
+    """Of an animation, the first frame."""
+    with _opened(file) as image:
+        image.load()
+        upright = _in_colour(_upright(image))
+    cell, (rows, columns) = settings.cell, settings.grid(upright.height, upright.width, most_tokens)
+    pixels = np.asarray(upright.resize((columns * cell, rows * cell), settings.resample))
+    return np.ascontiguousarray(pixels.reshape(rows, cell, columns, cell, 3).swapaxes(1, 2))
+
+
+@contextlib.contextmanager
+def _opened(file: ImageFile) -> Iterator[PIL.Image.Image]:
+    def refusal(problem: str) -> RequestError:
+        return RequestError(f"The image in {file.place} {problem}.", "invalid_image")
+
+    too_large = f"has more than {MAX_PIXELS:,} pixels"
+    try:
+        # This takes both alphabets, line breaks and missing padding.
+        data = base64.urlsafe_b64decode(file.data + "==")
+    except ValueError:
+        raise refusal("is not valid base64") from None
+    try:
+        image = PIL.Image.open(io.BytesIO(data), formats=_FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise refusal(f"{too_large}: it is {image.width} x {image.height}")
+        if max(image.size) > MAX_RATIO * min(image.size):
+            raise refusal(f"has one side more than {MAX_RATIO} times the other")
+        yield image
+    except RequestError:
+        raise
+    except PIL.Image.DecompressionBombError:
+        raise refusal(too_large) from None
+    except PIL.UnidentifiedImageError:
+        raise refusal("is no PNG, JPEG, WebP or GIF, or its header is damaged") from None
+    except Exception as error:  # Pillow's decoders raise many kinds.
+        raise refusal(f"is damaged: {str(error)[:100]}") from None
+
+
+def _upright(image: PIL.Image.Image) -> PIL.Image.Image:
+    # Editors leave broken EXIF in sound images. Pillow turns the pixels before it rewrites that.
+    with contextlib.suppress(Exception):
+        PIL.ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
+def _in_colour(image: PIL.Image.Image) -> PIL.Image.Image:
+    """8-bit RGB, on white where it is transparent."""
+    if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip and not scale.
+        grey = np.asarray(image)
+        clear = grey == image.info.get("transparency", -1)
+        image = PIL.Image.fromarray(np.where(clear, 255, grey >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        white = PIL.Image.new("RGBA", image.size, "white")
+        image = PIL.Image.alpha_composite(white, image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
