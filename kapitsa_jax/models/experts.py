@@ -101,6 +101,23 @@ class Experts:
             ),
         }
 
+    @property
+    def chosen_share(self) -> float:
+        return self.routed.chosen / self.routed.experts
+
+    def used(self, params: Any) -> Any:
+        def picked(stack: Any) -> Any:
+            _, outputs, inputs = stack.shape
+            return jax.ShapeDtypeStruct((self.routing.picks * outputs, inputs), stack.dtype)
+
+        return params | {"experts": jax.tree.map(picked, params["experts"])}
+
+    def working_bytes(self, rows: int) -> int:
+        """The sorted rows on their way in and out, and the counts that sort them."""
+        routing = self.routing
+        tiles = experts.most_tiles(routing.picks * rows, routing.total, experts.TILE)
+        return tiles * experts.TILE * (4 * self.width + 2 * self.inner) + 12 * rows * routing.total
+
     def fixed_state(self, rows: int, dtype: jnp.dtype) -> None:
         return None
 

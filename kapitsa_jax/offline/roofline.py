@@ -10,10 +10,17 @@ from kapitsa_jax.offline.results import Result, skipped
 
 @dataclasses.dataclass(frozen=True)
 class Costs:
-    weight_bytes: int = 0  # Read by one decode step.
+    weight_bytes: int = 0  # Read by a decode step of one sequence.
     kv_bytes_per_token: int = 0
     state_bytes: int = 0  # A slot's recurrent state.
     flops_per_token: int = 0  # The weight matmuls of one prefilled token.
+    unchosen_bytes: int = 0  # Weights that a token leaves unread and another may choose.
+    chosen_share: float = 0.0  # The chance that it does.
+
+    def step_weight_bytes(self, batch: int) -> float:
+        """What a decode step is expected to read, if its rows choose evenly and independently."""
+        reached = 1 - (1 - self.chosen_share) ** (batch - 1)
+        return self.weight_bytes + reached * self.unchosen_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +64,8 @@ class Roofline:
         # A step reads the weights once, and reads and writes each recurrent state.
         own_bytes = mean_context * costs.kv_bytes_per_token + 2 * costs.state_bytes
         result = Result(section, work, rate, "tok/s", details={"step_ms": batch / rate * 1e3})
-        return self._with_share(result, rate * (costs.weight_bytes / batch + own_bytes), "memory")
+        token_bytes = costs.step_weight_bytes(batch) / batch + own_bytes
+        return self._with_share(result, rate * token_bytes, "memory")
 
     def restored(self, result: Result, tier: str, tokens: int, seconds: float) -> Result:
         """Adds the bandwidth of a restore that made a turn take `seconds` longer."""

@@ -24,6 +24,13 @@ def test_decode_counts_only_the_time_when_all_sequences_run():
     assert result.share == pytest.approx(2 * step_bytes / 10_000)
 
 
+@pytest.mark.parametrize(("batch", "experts"), [(1, 2), (2, 3.5), (200, 8)])
+def test_a_step_counts_each_expert_that_its_rows_are_expected_to_choose(batch, experts):
+    two_of_eight = Costs(weight_bytes=1000 + 2 * 100, unchosen_bytes=6 * 100, chosen_share=2 / 8)
+    result = Roofline(two_of_eight, Limits(memory=10_000)).decode("", 0, [[0, 1]] * batch)
+    assert result.share == pytest.approx((1000 + experts * 100) / 10_000)
+
+
 def test_sequences_that_took_turns_give_no_batch_rate():
     result = ROOFLINE.decode("batch", 100, [[0, 1], [2, 3]])
     assert result.value is None
