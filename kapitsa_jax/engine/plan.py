@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 
 from kapitsa_jax.engine.cycle import draft_shapes
@@ -10,7 +9,7 @@ from kapitsa_jax.engine.device import Capacity
 from kapitsa_jax.engine.hardware import Hardware
 from kapitsa_jax.engine.options import ModelOptions
 from kapitsa_jax.errors import StartupError
-from kapitsa_jax.models import snapshots
+from kapitsa_jax.models import costs, snapshots
 from kapitsa_jax.models.config import Config
 from kapitsa_jax.models.drafters.dflash import DFlash
 from kapitsa_jax.models.drafters.loading import Found
@@ -34,10 +33,12 @@ _STEP_CHECKPOINTS = 4
 class Costs:
     """What a token costs, for comparing speeds with the hardware's limits."""
 
-    weight_bytes: int  # Read by one decode step.
+    weight_bytes: int  # Read by a decode step of one sequence.
     kv_bytes_per_token: int
     state_bytes: int  # A slot's fixed state.
     flops_per_token: int  # The matmuls of one prefilled token.
+    unchosen_bytes: int  # Weights that a token leaves unread and another may choose.
+    chosen_share: float  # The chance that it does.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,12 +90,14 @@ class Plan:
 
     @property
     def costs(self) -> Costs:
-        matrices = [leaf for leaf in jax.tree.leaves(self.params.blocks) if leaf.ndim == 2]
+        used = size_of(costs.used_weights(self.config, self.params))
         return Costs(
-            weight_bytes=size_of((self.params.blocks, head_of(self.params))),
+            weight_bytes=used + size_of(head_of(self.params)),
             kv_bytes_per_token=self.capacity.page_bytes // GRID,
             state_bytes=snapshots.snapshot_bytes(self.state),
-            flops_per_token=2 * sum(matrix.size for matrix in matrices),
+            flops_per_token=costs.flops_per_token(self.config, self.params),
+            unchosen_bytes=size_of(self.params.blocks) - used,
+            chosen_share=costs.chosen_share(self.config),
         )
 
 
@@ -119,7 +122,7 @@ def make_plan(config: Config, options: ModelOptions, hardware: Hardware, free_by
         raise StartupError(f"--max_sequences must be at most {_MOST_SEQUENCES}.")
     transfer_pages = min(64, max(1, ((8 if hardware.cpu else 64) << 20) // page_bytes))
     spare -= (max(slots, PROBE_SLOTS) + _STEP_CHECKPOINTS) * slot_bytes
-    spare -= _working_bytes(params, step_tokens, slots) + 8 * transfer_pages * page_bytes
+    spare -= _working_bytes(config, params, step_tokens, slots) + 8 * transfer_pages * page_bytes
 
     least = PROBE_PAGES + 2 * snapshot_pages
     pages = _count_pages(options, hardware, free_bytes, spare, page_bytes, least)
@@ -200,12 +203,11 @@ def _default_slots(hardware: Hardware, spare: int, slot_bytes: int) -> int:
     return slots
 
 
-def _working_bytes(params: Params, step_tokens: int, slots: int) -> int:
+def _working_bytes(config: Config, params: Params, step_tokens: int, slots: int) -> int:
     """Room for two steps in flight, or for the largest weight on its way in."""
-    widest = max(leaf.shape[0] for leaf in jax.tree.leaves(params.blocks) if leaf.ndim == 2)
-    vocabulary = params.embedding.shape[0]
-    steps = 12 * step_tokens * widest + 64 * max(slots, _STEP_SPANS) * vocabulary
-    return max(2 * steps, 2 * size_of(params.embedding))
+    sampling = 64 * max(slots, _STEP_SPANS) * params.embedding.shape[0]
+    step = costs.working_bytes(config, params, step_tokens) + sampling
+    return 2 * max(step, *map(size_of, (params.embedding, *params.blocks)))
 
 
 def _count_pages(

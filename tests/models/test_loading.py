@@ -81,6 +81,17 @@ def test_presets_have_the_published_sizes_and_fit_an_h100(preset, kv_kib, rec_mi
     assert plan.capacity.slots >= 32
 
 
+def test_a_mixture_costs_its_active_weights_and_fits_an_h100():
+    plan = plan_for("qwen3.5-35b-a3b")
+    costs, expert = plan.costs, 3 * 512 * 2048
+    assert plan.form.mosaic
+    assert plan.capacity.max_context >= 131072
+    assert costs.unchosen_bytes == 2 * 40 * (256 - 8) * expert
+    assert costs.chosen_share == 8 / 256
+    assert costs.weight_bytes / 2 == pytest.approx(3e9, rel=0.02)  # The A3B of its name.
+    assert costs.flops_per_token == pytest.approx(costs.weight_bytes - 2 * 248320 * 2048, rel=0.01)
+
+
 def test_the_4b_preset_weighs_what_is_published():
     tensors = weights.published_tensors(families.configure(find_source("qwen3.5-4b")))
     assert round(2e-9 * sum(math.prod(tensor.shape) for tensor in tensors.values()), 2) == 8.41
