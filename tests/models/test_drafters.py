@@ -15,6 +15,7 @@ import safetensors.numpy
 from kapitsa_jax.errors import StartupError
 from kapitsa_jax.models import families, step, weights
 from kapitsa_jax.models.checkpoint import Checkpoint
+from kapitsa_jax.models.drafters import dflash_config
 from kapitsa_jax.models.drafters.drafter import Stretches, Target
 from kapitsa_jax.models.drafters.loading import find_drafter, has_mtp
 from kapitsa_jax.models.snapshots import size_of
@@ -196,6 +197,7 @@ def test_other_weights_or_other_taps_give_another_identity(target, tmp_path):
         ({"conv_group_size": 48}, "hidden_size to be a multiple of 48"),
         ({"selector_top_k": None}, "needs selector_top_k"),
         ({"attention_bias": True}, "attention_bias=True is not supported"),
+        ({"architectures": ["DSparkDraftModel"]}, "DSparkDraftModel.*not DFlashDraftModel"),
         ({"dflash_config": None}, "no DFlash drafter"),
     ],
 )
@@ -204,6 +206,18 @@ def test_a_drafter_that_does_not_fit_is_refused_with_the_reason(target, tmp_path
     edit_config(folder, **changes)
     with pytest.raises(StartupError, match=f"drafter cannot draft for .*{reason}"):
         find_drafter(str(folder), *target)
+
+
+def test_a_config_that_leaves_fields_out_gets_the_packages_defaults():
+    given = json.loads((DRAFTERS / "dflash" / "config.json").read_bytes())
+    given = {k: v for k, v in given.items() if k not in ("layer_types", "block_size", "head_dim")}
+    config = open_target("qwen3.5-4b")[1]
+    given |= dflash_config.shared_fields(config) | {"dflash_config": {"mask_token_id": 1}}
+    five = dflash_config.configure(given | {"num_hidden_layers": 5}, config)
+    assert five.taps == tuple(2 * (layer + 1) for layer in (1, 8, 15, 22, 29))
+    assert (five.most, five.window, five.memory.attention.heads.size) == (15, 4096, 128)
+    one = dflash_config.configure(given | {"num_hidden_layers": 1, "block_size": 32}, config)
+    assert (one.taps, one.most) == ((34,), 15)
 
 
 def test_the_files_decide_whether_there_is_an_mtp_head(target, tmp_path):
@@ -222,7 +236,7 @@ def test_the_files_decide_whether_there_is_an_mtp_head(target, tmp_path):
 def test_the_4b_preset_has_the_published_size():
     found = find_drafter("qwen3.5-4b-dflash", *open_target("qwen3.5-4b"))
     tensors = weights.tensors_of(list(found.drafter.parts()))
-    assert sum(np.prod(tensor.shape) for tensor in tensors.values()) // 10**6 == 634
+    assert (len(tensors), sum(np.prod(t.shape) for t in tensors.values())) == (69, 634_425_856)
     assert found.drafter.taps == tuple(range(4, 61, 8))
     assert size_of(found.drafter.ring(1, jnp.dtype("bfloat16"))) == 96 << 20
 

@@ -15,6 +15,7 @@ from kapitsa_jax.models.drafters.parts import DEFAULT_WINDOW, Memory
 from pallas_kernels.attention import Heads
 from pallas_kernels.work import MAX_RUN
 
+_FIRST, _SECOND = "DFlashDraftModel", "DFlash2DraftModel"
 _KINDS = _FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
@@ -37,7 +38,9 @@ def configure(outer: Mapping[str, Any], target: Config) -> DFlash:
     inner, classes = outer.get("dflash_config"), outer.get("architectures")
     if not isinstance(inner, dict):
         raise StartupError("config.json has no dflash_config, so this is no DFlash drafter.")
-    given = {**outer, **inner}
+    if classes not in (None, [_FIRST], [_SECOND]):
+        raise StartupError(f"Its architectures are {classes!r}, not {_FIRST} or {_SECOND}.")
+    given = {"num_target_layers": len(layer_ends(target)), **outer, **inner}
     for name, value in shared_fields(target).items():
         if fields.count(given, name) != value:
             raise StartupError(f"Its {name} is {given[name]}, but the target has {value}.")
@@ -71,7 +74,7 @@ def configure(outer: Mapping[str, Any], target: Config) -> DFlash:
         logit_scale=fields.number(given, "output_multiplier", 1.0),
         logit_cap=fields.number(given, cap) if given.get(cap) else None,
     )
-    if not isinstance(classes, list) or "DFlash2DraftModel" not in classes:
+    if classes != [_SECOND]:
         return drafter
     group = fields.count(given, "conv_group_size")
     width = fields.multiple(given, "hidden_size", of=group)
