@@ -12,13 +12,13 @@ import re
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import jax
 import numpy as np
 
-from kapitsa_jax.engine.device import Row, Span
+from kapitsa_jax.engine.device import Row, Run, Span, Step
 from kapitsa_jax.engine.options import ModelOptions
 from kapitsa_jax.engine.requests import Sampling
 from kapitsa_jax.engine.runner import Runner
@@ -51,15 +51,37 @@ def decoder(runner: Runner, batch: int, context: int, sampling: Sampling) -> Cal
             runner.place(runner.stage(data).result(), table[start : start + size])
 
     def run() -> None:
-        previous = None
-        for position in range(context, context + DECODE_STEPS):
-            step = runner.decode([Row(slot, position, tables[slot]) for slot in range(batch)])
-            if previous:
-                previous.results()
-            previous = step
-        step.results()
+        pipeline(
+            runner.decode([Row(slot, position, tables[slot]) for slot in range(batch)])
+            for position in range(context, context + DECODE_STEPS)
+        )
 
     return run
+
+
+def speculator(runner: Runner, batch: int, context: int, drafts: int) -> Callable[[], None]:
+    """Gives a run of greedy cycles. Each starts over, as if nothing had been decoded."""
+    count, empty = (context + DECODE_STEPS * (drafts + 1)) // GRID + 1, np.zeros(0, np.int32)
+    runs = [Run(slot, drafts, range(slot * count, (slot + 1) * count)) for slot in range(batch)]
+    for each in runs:
+        runner.assign(each.slot, Sampling(), empty, empty)
+        prefill(runner, 0, context, each.slot, each.pages[0])
+
+    def run() -> None:
+        for each in runs:
+            runner.brief(each.slot, np.zeros(context, np.int32), each.pages, 0)
+        pipeline(runner.speculate(runs) for _ in range(DECODE_STEPS))
+
+    return run
+
+
+def pipeline(steps: Iterator[Step]) -> None:
+    """Reads each step once the next has been launched."""
+    previous = next(steps)
+    for step in steps:
+        previous.results()
+        previous = step
+    previous.results()
 
 
 def milliseconds(work: Callable[[], None], repeats: int = 3) -> float:
@@ -111,6 +133,8 @@ def profile(runner: Runner) -> None:
     prefill(runner, 0, 32768)
     report("Prefill, 700 after 32K", lambda: prefill(runner, 32768, 32768 + 700))
     report("Decode, batch 1, 1K", decoder(runner, 1, 1024, Sampling()), DECODE_STEPS)
+    if drafts := runner.capacity.most_drafts:
+        report(f"Cycle of {drafts + 1}, 1K", speculator(runner, 1, 1024, drafts), DECODE_STEPS)
     sampling, batch = Sampling(temperature=1.0, top_p=0.9), runner.capacity.slots
     report(f"Decode, batch {batch}, 4K", decoder(runner, batch, 4096, sampling), DECODE_STEPS)
 
@@ -119,8 +143,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="qwen3.5-4b")
     parser.add_argument("--kernels", choices=["mosaic", "xla"])
-    arguments = parser.parse_args()
-    profile(open_device(ModelOptions(model=arguments.model, kernels=arguments.kernels)).runner)
+    parser.add_argument("--drafter", default="none")
+    profile(open_device(ModelOptions(**vars(parser.parse_args()))).runner)
 
 
 if __name__ == "__main__":

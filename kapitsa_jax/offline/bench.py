@@ -8,13 +8,14 @@ from kapitsa_jax.offline.follow_up import time_follow_up
 from kapitsa_jax.offline.replay import replay_traces
 from kapitsa_jax.offline.results import Result
 from kapitsa_jax.offline.roofline import Roofline
+from kapitsa_jax.offline.speculation import time_speculation
 from kapitsa_jax.offline.stopwatch import Stopwatch
 from kapitsa_jax.offline.timings import time_batch, time_decode, time_prefill
 from kapitsa_jax.offline.traces import Trace
 from kapitsa_jax.offline.workload import Sizes
 
 # In the order run. The follow-up moves the whole cache down, so it runs while that is small.
-TIMINGS = ("follow_up", "prefill", "decode", "batch")
+TIMINGS = ("follow_up", "prefill", "decode", "speculation", "batch")
 
 
 def run_bench(
@@ -27,12 +28,15 @@ def run_bench(
 ) -> Iterator[Result]:
     """Gives each result as soon as it is known. The engine's cache, in `folder`, must be empty."""
     watch = Stopwatch(engine, folder)
+    engine.drafts = 0  # A share of the limit is a plain step's.
     if "follow_up" in sections:
         yield from time_follow_up(watch, roofline, sizes)
     if "prefill" in sections:
         yield time_prefill(watch, roofline, sizes)
     if "decode" in sections:
         yield time_decode(watch, roofline, sizes)
+    if "speculation" in sections:
+        yield from time_speculation(watch, sizes)
     if "batch" in sections:
         yield time_batch(watch, roofline, sizes)
     if traces:

@@ -13,7 +13,7 @@ from kapitsa_jax.offline.traces import read_trace
 from kapitsa_jax.offline.workload import CPU_SIZES
 from tests.offline.faulty import OffInACrowd, OffWhenRestored
 from tests.offline.trace_files import claude_code
-from tests.standin import StandIn
+from tests.standin import DRAFTING, StandIn
 
 SIZES = dataclasses.replace(CPU_SIZES, cached_tokens=1000, decode_tokens=8, repeats=2)
 
@@ -59,9 +59,18 @@ def test_a_last_bit_that_differs_is_noticed(device, section):
     assert {result.section for result in results if result.same_bits is False} == {section}
 
 
+def test_a_cycle_is_timed_with_every_draft_and_plain_decode_with_none():
+    device = StandIn(**DRAFTING)
+    device.right_drafts = lambda _: 0
+    bench(device, sections=["decode"])
+    assert {kind for kind, _ in device.log} == {"prefill", "decode"}
+    cycle = bench(device, sections=["speculation"])["Cycle of 16 tokens, 512 context"]
+    assert cycle.same_bits and cycle.details["tokens_a_cycle"] == 1
+
+
 @pytest.mark.parametrize("max_context", [2, 3, 100, 600])
 def test_sizes_shrink_to_a_short_context(max_context):
-    results = bench(StandIn(max_context=max_context))
+    results = bench(StandIn(max_context=max_context, **DRAFTING))
     assert {result.section for result in results.values()} == set(TIMINGS)
     assert f"Cold prefill, {max_context - 1} tokens" in results
 
