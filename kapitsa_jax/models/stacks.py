@@ -24,7 +24,7 @@ _PIECE = re.compile(r"(.*\.experts\.)(\d{1,5})\.down_proj\.weight")
 
 def unstacked(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The same weights with a tensor for each matrix of each expert."""
-    result = {}
+    result: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
         prefix, _, kind = name.rpartition(".")
         if prefix.endswith(".experts") and kind in _MATRICES:
