@@ -23,6 +23,8 @@ def time_speculation(watch: Stopwatch, sizes: Sizes) -> list[Result]:
     capacity = watch.engine.capacity
     if not capacity.most_drafts:
         return [skipped(_SECTION, "Speculation", "there is no drafter")]
+    if capacity.max_context < 8:
+        return [skipped(_SECTION, "Speculation", "the context has no room for a draft")]
     reply = min(4 * sizes.decode_tokens, capacity.max_context // 2)
     prompt = Prompts(capacity.vocab_size).draw(min(sizes.decode_context, capacity.max_context // 2))
 
@@ -33,12 +35,12 @@ def time_speculation(watch: Stopwatch, sizes: Sizes) -> list[Result]:
             steps = engine.stats.decode_steps
             run = watch.run(watch.request(prompt, length, sampling))
             seconds, steps = run.arrivals[-1] - run.arrivals[0], engine.stats.decode_steps - steps
-            runs.append((seconds, max(steps, 1)))
+            runs.append((seconds, steps))
         engine.drafts = usual
-        (seconds, steps), made = statistics.median_low(runs), max(len(run.tokens) - 1, 1)
+        (seconds, steps), made = statistics.median_low(runs), len(run.tokens) - 1
         return _Timed(run.tokens, seconds / made, seconds / steps, made / steps)
 
-    short = min(reply, sizes.decode_tokens)
+    short = min(reply, sizes.decode_tokens + 1)
     plain, cycle = (timed(drafts, Sampling(), short) for drafts in (0, capacity.most_drafts))
     sampled, free = (timed(drafts, TOP_P) for drafts in (0, None))
     return [
