@@ -74,7 +74,8 @@ def expected(request: Request, capacity: Capacity = CAPACITY) -> list[Token]:
 def expected_scores(request: Request) -> tuple[Token, ...]:
     prompt = request.prompt
     start = len(prompt) if request.score_from is None else request.score_from
-    return tuple(_score(0, prompt[:i], prompt[i]) for i in range(start, len(prompt)))
+    scores = tuple(_score(0, prompt[:i], prompt[i]) for i in range(start, len(prompt)))
+    return scores + tuple(_score(0, prompt, token) for token in request.candidates)
 
 
 @dataclasses.dataclass

@@ -52,6 +52,7 @@ class Job:
                 salt=settings.salt,
                 stable_length=prompt.stable_length,
                 hints=prompt.hints,
+                images=prompt.images,
                 score_from=1 if settings.score_prompt else None,
             )
             for prompt in self.prompts

@@ -20,6 +20,8 @@ def check_request(request: Request, capacity: Capacity) -> None:
         )
     for token in (int(prompt.min()), int(prompt.max())):
         _check_token(token, "the prompt", capacity)
+    for token in request.candidates:
+        _check_token(token, "the continuation", capacity)
     for token, _ in request.sampling.logit_bias:
         _check_token(token, "logit_bias", capacity)
     if not 0 <= request.sampling.top_logprobs <= MAX_TOP_LOGPROBS:

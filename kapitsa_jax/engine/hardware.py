@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 import psutil
+from jax._src.xla_bridge import backends_are_initialized
 
 from kapitsa_jax.engine import cuda
 from kapitsa_jax.engine.options import user_cache
@@ -69,7 +70,8 @@ def keep_programs() -> None:
 
 def unclaimed_gpu_bytes() -> int | None:
     """What JAX could take of an NVIDIA GPU. None without one, or if the user has decided."""
-    decided = any(name in os.environ for name in _MEMORY_SETTINGS)
+    # A program that has used JAX before it loads a model has taken its share already.
+    decided = any(name in os.environ for name in _MEMORY_SETTINGS) or backends_are_initialized()
     plugin = any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13))
     if decided or not plugin or _driver_version() is None:
         return None

@@ -76,6 +76,7 @@ class Prefiller:
             checkpoints=dict(sorted(snapshots.items())),
             sample=end == sequence.length and sequence.picked == 0 < sequence.max_tokens,
             scored=_scored(sequence, end),
+            candidates=sequence.request.candidates if end == sequence.length else (),
             mask=sequence.mask,
         )
         return Piece(sequence, seat, span)

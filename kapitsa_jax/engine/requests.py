@@ -57,6 +57,10 @@ class Request:
     hints: tuple[int, ...] = ()
     # Report the log-probability of each prompt token from this position (at least 1) on.
     score_from: int | None = None
+    # Then that of each of these, as the token that follows the prompt.
+    candidates: tuple[int, ...] = ()
+    # Nothing will extend the prompt, so only the state at `hints` is worth keeping.
+    transient: bool = False
     # Run only while nothing else wants the device.
     background: bool = False
     constraint: Constraint | None = None
@@ -100,4 +104,4 @@ class Output:
     token: Token | None = None
     finish: Literal["stop", "length"] | None = None
     reuse: Reuse | None = None  # In a request's first output only.
-    scores: tuple[Token, ...] = ()  # Likewise: the prompt from `score_from` on.
+    scores: tuple[Token, ...] = ()  # Likewise: from `score_from` on, then the candidates.

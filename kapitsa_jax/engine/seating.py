@@ -93,7 +93,10 @@ class Seating:
         newest = next(self._memory.tree.along(sequence.prefix.keys, seat.sealed), None)
         if newest:
             self._memory.tree.touch(newest, self._clock.time())
-        self._memory.release(seat.held, sequence.turns)
+        if sequence.request.transient:
+            self._memory.tree.release(seat.held)
+        else:
+            self._memory.release(seat.held, sequence.turns)
         self.slots.give([seat.slot])
         seat.position = -1  # Tells its followers.
 
@@ -113,6 +116,9 @@ class Seating:
         return True
 
     def _place_checkpoints(self, sequence: Sequence, plan: Plan) -> dict[int, bool]:
+        if sequence.request.transient:
+            hinted = _hinted(sequence)
+            return placement.place(plan.depth, max(hinted, default=0), hinted)
         if not self._snapshot_pages:
             return placement.place(plan.depth, len(sequence.prefix.keys), ())
         end = placement.last_resumable(sequence.length)
@@ -157,10 +163,10 @@ def _pages_to_resume(sequence: Sequence) -> int:
 def _hinted(sequence: Sequence) -> set[int]:
     request = sequence.request
     positions = list(request.hints)
-    if request.score_from is not None:
+    if request.score_from is not None and not request.transient:
         positions.append(request.score_from - 1)  # Where another continuation would resume.
     depths = placement.hinted_depths(sequence.length, positions)
-    if request.stable_length is not None:
+    if request.stable_length is not None and not request.transient:
         # Usually it shares its block with the prompt's end, and is then no more than that.
         stable = placement.hinted_depths(sequence.length, [request.stable_length])
         depths |= stable - {placement.last_resumable(sequence.length)}

@@ -60,7 +60,8 @@ async def create(request: web.Request) -> web.StreamResponse:
     body.refuse({"mcp_servers": [], "container": None})
     stream = body.boolean("stream")
     max_tokens = body.integer("max_tokens", 0, settings.MAX_INTEGER)
-    chosen = settings.read_settings(request, body, max_tokens=max_tokens, stop_key="stop_sequences")
+    caller = settings.caller_of(request)
+    chosen = settings.read_settings(caller, body, max_tokens=max_tokens, stop_key="stop_sequences")
     generation = await generator.chat(_conversation(body), chosen)
     return await respond(request, generation, _Answer(generator.model.name, generation), stream)
 
@@ -68,7 +69,8 @@ async def create(request: web.Request) -> web.StreamResponse:
 @routes.post(f"{PATH}/count_tokens")
 async def count_tokens(request: web.Request) -> web.Response:
     generator, body = generator_of(request), await read_body(request)
-    prompt = await generator.prompt(_conversation(body), settings.read_salt(request, body))
+    salt = settings.read_salt(settings.caller_of(request), body)
+    prompt = await generator.prompt(_conversation(body), salt)
     return web.json_response({"input_tokens": len(prompt.tokens)})
 
 

@@ -14,7 +14,8 @@ from kapitsa_jax.chat.conversation import (
     Tool,
     ToolChoice,
 )
-from kapitsa_jax.chat.generation import Generation, Update
+from kapitsa_jax.chat.generation import Update
+from kapitsa_jax.chat.jobs import Replies, Settings
 from kapitsa_jax.chat.model import ChatModel
 from kapitsa_jax.chat.replies import Growth, Part, Reply
 from kapitsa_jax.engine.requests import MAX_TOP_LOGPROBS, Token
@@ -40,22 +41,25 @@ _UNSUPPORTED = {
 @routes.post("/v1/chat/completions")
 async def create(request: web.Request) -> web.StreamResponse:
     generator, body = generator_of(request), await read_body(request)
-    body.refuse(_UNSUPPORTED)
-    stream, logprobs = body.boolean("stream"), body.boolean("logprobs")
+    stream, chosen = body.boolean("stream"), read_settings(settings.caller_of(request), body)
     body.object("stream_options").boolean("include_usage")
+    generation = await generator.chat(read_conversation(body), chosen)
+    return await respond(request, generation, ChatAnswer(generator.model, generation, body), stream)
+
+
+def read_settings(caller: settings.Caller, body: Fields) -> Settings:
+    body.refuse(_UNSUPPORTED)
     top_logprobs = body.integer("top_logprobs", 0, MAX_TOP_LOGPROBS, 0)
-    if top_logprobs and not logprobs:
+    if not body.boolean("logprobs") and top_logprobs:
         body.fail("top_logprobs", "needs logprobs to be true")
     limit = "max_completion_tokens" if "max_completion_tokens" in body else "max_tokens"
-    chosen = settings.read_settings(
-        request,
+    return settings.read_settings(
+        caller,
         body,
         max_tokens=body.integer(limit, 0, settings.MAX_INTEGER, None),
         n=body.integer("n", 1, settings.MAX_CHOICES, 1),
         top_logprobs=top_logprobs,
     )
-    generation = await generator.chat(read_conversation(body), chosen)
-    return await respond(request, generation, _Answer(generator.model, generation, body), stream)
 
 
 def read_conversation(body: Fields) -> Conversation:
@@ -129,10 +133,10 @@ def _tool_choice(body: Fields) -> ToolChoice:
     return ToolChoice(mode, names, parallel)
 
 
-class _Answer(openai_common.ChoicesAnswer):
+class ChatAnswer(openai_common.ChoicesAnswer):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, model: ChatModel, generation: Generation, body: Fields) -> None:
+    def __init__(self, model: ChatModel, generation: Replies, body: Fields) -> None:
         super().__init__(model, generation, body)
         self._with_logprobs = body.boolean("logprobs")
 

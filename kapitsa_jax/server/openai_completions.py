@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from aiohttp import web
 
-from kapitsa_jax.chat.generation import Generation, Update
-from kapitsa_jax.chat.jobs import Job
+from kapitsa_jax.chat.generation import Update
+from kapitsa_jax.chat.jobs import Job, Replies
 from kapitsa_jax.chat.model import ChatModel
 from kapitsa_jax.chat.prompts import Prompt
 from kapitsa_jax.chat.replies import Reply
@@ -29,12 +29,18 @@ _MAX_SEQUENCES = 256
 @routes.post("/v1/completions")
 async def create(request: web.Request) -> web.StreamResponse:
     generator, body = generator_of(request), await read_body(request)
+    stream, caller = body.boolean("stream"), settings.caller_of(request)
+    body.object("stream_options").boolean("include_usage")
+    generation = generator.start(await asyncio.to_thread(read_job, generator.model, caller, body))
+    return await respond(request, generation, TextAnswer(generator.model, generation, body), stream)
+
+
+def read_job(model: ChatModel, caller: settings.Caller, body: Fields) -> Job:
     n = body.integer("n", 1, settings.MAX_CHOICES, 1)
     body.refuse({"suffix": "", "best_of": n, "response_format": {"type": "text"}})
-    body.object("stream_options").boolean("include_usage")
-    stream, logprobs = body.boolean("stream"), body.integer("logprobs", 0, MAX_TOP_LOGPROBS, None)
+    logprobs = body.integer("logprobs", 0, MAX_TOP_LOGPROBS, None)
     chosen = settings.read_settings(
-        request,
+        caller,
         body,
         max_tokens=body.integer("max_tokens", 0, settings.MAX_INTEGER, _DEFAULT_MAX_TOKENS),
         n=n,
@@ -44,11 +50,7 @@ async def create(request: web.Request) -> web.StreamResponse:
     given = _given_prompts(body)
     if len(given) * n > _MAX_SEQUENCES:
         body.fail("prompt", f"times n may come to at most {_MAX_SEQUENCES} completions")
-    prompts = await asyncio.to_thread(
-        lambda: [Prompt(prompt_tokens(generator.model, body, p, chosen.salt)) for p in given]
-    )
-    generation = generator.start(Job(prompts, chosen))
-    return await respond(request, generation, _Answer(generator.model, generation, body), stream)
+    return Job([Prompt(prompt_tokens(model, body, p, chosen.salt)) for p in given], chosen)
 
 
 def prompt_tokens(model: ChatModel, body: Fields, prompt: Any, salt: str) -> Tokens:
@@ -83,10 +85,10 @@ class _Offsets:
         return start
 
 
-class _Answer(openai_common.ChoicesAnswer):
+class TextAnswer(openai_common.ChoicesAnswer):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, model: ChatModel, generation: Generation, body: Fields) -> None:
+    def __init__(self, model: ChatModel, generation: Replies, body: Fields) -> None:
         super().__init__(model, generation, body)
         self._echo = body.boolean("echo")
         self._with_logprobs = "logprobs" in body

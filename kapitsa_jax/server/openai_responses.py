@@ -85,7 +85,8 @@ async def create(request: web.Request) -> web.StreamResponse:
     body.refuse(_UNSUPPORTED)
     stream, keep = body.boolean("stream"), body.boolean("store", True)
     max_tokens = body.integer("max_output_tokens", 0, settings.MAX_INTEGER, None)
-    chosen = settings.read_settings(request, body, max_tokens=max_tokens)
+    caller = settings.caller_of(request)
+    chosen = settings.read_settings(caller, body, max_tokens=max_tokens)
     items = _items(request, body)
     offered = _offered(body, items)
     head = _head(generator.model.name, body)
@@ -111,7 +112,8 @@ async def count_tokens(request: web.Request) -> web.Response:
     generator, body = generator_of(request), await read_body(request)
     items = _items(request, body)
     conversation = _conversation(body, items, _offered(body, items))
-    prompt = await generator.prompt(conversation, settings.read_salt(request, body))
+    salt = settings.read_salt(settings.caller_of(request), body)
+    prompt = await generator.prompt(conversation, salt)
     return web.json_response(
         {"object": "response.input_tokens", "input_tokens": len(prompt.tokens)}
     )

@@ -1,12 +1,14 @@
 """The request fields that all protocols share."""
 
+import dataclasses
 import re
 from typing import Any
 
 from aiohttp import web
 
 from kapitsa_jax.chat.conversation import Tool
-from kapitsa_jax.chat.generation import Settings, draw_seed
+from kapitsa_jax.chat.generation import draw_seed
+from kapitsa_jax.chat.jobs import Settings
 from kapitsa_jax.engine.requests import Sampling
 from kapitsa_jax.server.context import generator_of, tenant_of
 from kapitsa_jax.server.fields import Fields
@@ -53,8 +55,20 @@ _UNSUPPORTED = {
 }
 
 
+@dataclasses.dataclass(frozen=True)
+class Caller:
+    """What a body's fields are read against."""
+
+    defaults: Sampling
+    tenant: str = ""
+
+
+def caller_of(request: web.Request) -> Caller:
+    return Caller(generator_of(request).model.sampling, tenant_of(request))
+
+
 def read_settings(
-    request: web.Request,
+    caller: Caller,
     body: Fields,
     *,
     max_tokens: int | None,
@@ -65,22 +79,21 @@ def read_settings(
 ) -> Settings:
     body.refuse(_UNSUPPORTED)
     return Settings(
-        sampling=_sampling(body, generator_of(request).model.sampling, top_logprobs),
+        sampling=_sampling(body, caller.defaults, top_logprobs),
         max_tokens=max_tokens,
         n=n,
         stop=_stops(body, stop_key),
         ignore_eos=body.boolean("ignore_eos"),
         score_prompt=score_prompt,
-        salt=read_salt(request, body),
+        salt=read_salt(caller, body),
     )
 
 
-def read_salt(request: web.Request, body: Fields) -> str:
+def read_salt(caller: Caller, body: Fields) -> str:
     salt = body.string("cache_salt", "")
     if len(salt) > _MAX_SALT_LENGTH:
         body.fail("cache_salt", f"may have at most {_MAX_SALT_LENGTH} characters")
-    tenant = tenant_of(request)
-    return f"{tenant}/{salt}" if salt else tenant
+    return f"{caller.tenant}/{salt}" if salt else caller.tenant
 
 
 def template_variables(

@@ -7,7 +7,7 @@ from aiohttp import web
 from kapitsa_jax.server.context import generator_of, read_body
 from kapitsa_jax.server.openai_chat import read_conversation
 from kapitsa_jax.server.openai_completions import prompt_tokens
-from kapitsa_jax.server.settings import read_salt
+from kapitsa_jax.server.settings import caller_of, read_salt
 
 routes = web.RouteTableDef()
 
@@ -15,7 +15,7 @@ routes = web.RouteTableDef()
 @routes.post("/tokenize")
 async def tokenize(request: web.Request) -> web.Response:
     generator, body = generator_of(request), await read_body(request)
-    salt = read_salt(request, body)
+    salt = read_salt(caller_of(request), body)
     if "messages" in body:
         tokens = (await generator.prompt(read_conversation(body), salt)).tokens
     else:
