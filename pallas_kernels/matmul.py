@@ -86,8 +86,10 @@ def _dot(x: jax.Array, weight: jax.Array) -> jax.Array:
     if len(x) == 1 and x.shape[1] >= 1024 and x.dtype == jnp.float32:
         return jnp.sum(weight * x, axis=1)[None]  # On a CPU, twice as fast as XLA's own choice.
     # A CPU's library repacks its right operand on every call, so that is the small one.
-    columns = lax.optimization_barrier(x.T)
-    product = jnp.matmul(weight, columns, precision=EXACT, preferred_element_type=jnp.float32)
+    # After a transpose, XLA there would widen both from bfloat16, the whole weight included.
+    spec, right = ("nk,km->nm", x.T) if x.dtype == jnp.float32 else ("nk,mk->nm", x)
+    right = lax.optimization_barrier(right)
+    product = jnp.einsum(spec, weight, right, precision=EXACT, preferred_element_type=jnp.float32)
     return lax.optimization_barrier(product).T
 
 
