@@ -51,7 +51,7 @@ def build_prompt(model: ChatModel, conversation: Conversation, salt: str = "") -
     tokens, images = _with_images(model, conversation, short, salt)
 
     def position(offset: int) -> int:
-        shared = _shared_length(short, model.tokenizer.encode(text[:offset], salt))
+        shared = shared_length(short, model.tokenizer.encode(text[:offset], salt))
         for image in images:
             shared += (image.tokens - 1) * (image.start < shared)
         return shared
@@ -256,7 +256,7 @@ def _shared_offset(a: str, b: str) -> int:
     return low
 
 
-def _shared_length(a: Tokens, b: Tokens) -> int:
+def shared_length(a: Tokens, b: Tokens) -> int:
     length = min(len(a), len(b))
     differing = np.flatnonzero(a[:length] != b[:length])
     return int(differing[0]) if len(differing) else length

@@ -21,6 +21,7 @@ _COMMANDS = {
     "serve": "Serve a model over HTTP.",
     "bench": "Time prefill, decode and each cache tier.",
     "cache": "Look at or clear the cache on disk.",
+    "train_drafter": "Distil a drafter for a model from conversations.",
 }
 _HELP = {"-h", "--help", "help"}
 _MAX_FLAGFILE_DEPTH = 8
@@ -90,7 +91,7 @@ def _words(line: str) -> Iterator[str]:
 
 
 def _usage() -> str:
-    commands = "\n".join(f"  {name:8}{summary}" for name, summary in _COMMANDS.items())
+    commands = "\n".join(f"  {name:15}{summary}" for name, summary in _COMMANDS.items())
     return f"Usage: kapitsa COMMAND [FLAGS]\n\n{commands}\n\n`kapitsa COMMAND --help` lists flags."
 
 

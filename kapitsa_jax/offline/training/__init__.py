@@ -1,0 +1,1 @@
+"""Distils a DFlash2 drafter from its target."""

@@ -1,0 +1,154 @@
+"""A run from start to end. Each stage keeps what it has done, so any may be killed."""
+
+import contextlib
+import dataclasses
+import gc
+import hashlib
+import json
+import sqlite3
+from pathlib import Path
+
+import jax
+
+from kapitsa_jax.chat.model import ChatModel, load_chat_model
+from kapitsa_jax.engine.hardware import claim_gpu, find_hardware, keep_programs, unclaimed_gpu_bytes
+from kapitsa_jax.engine.options import ModelOptions, TierOptions
+from kapitsa_jax.engine.plan import make_plan
+from kapitsa_jax.engine.startup import open_engine
+from kapitsa_jax.errors import StartupError
+from kapitsa_jax.models import families, weights
+from kapitsa_jax.models.checkpoint import Checkpoint
+from kapitsa_jax.models.drafters import dflash_config
+from kapitsa_jax.models.source import Source, find_source
+from kapitsa_jax.offline.training import folders, published
+from kapitsa_jax.offline.training.answers import answer
+from kapitsa_jax.offline.training.corpus import Corpus
+from kapitsa_jax.offline.training.reading import Parser, Reader
+from kapitsa_jax.offline.training.settings import Settings
+from kapitsa_jax.offline.training.teacher import Teacher
+from kapitsa_jax.offline.training.trainer import Acceptance, Trainer, has_checkpoint
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Job:
+    model: ModelOptions
+    settings: Settings
+    parse: Parser
+    data: Path
+    output: Path
+    held_out_data: Path | None = None
+    examples: Path | None = None
+    cache_features: bool = False
+    checkpoint_steps: int = 1000
+
+    @property
+    def examples_folder(self) -> Path:
+        return self.examples or self.output / "examples"
+
+
+def train_drafter(job: Job) -> Acceptance:
+    """Raises StartupError."""
+    try:
+        with contextlib.ExitStack() as stack:
+            return _run(job, stack)
+    except (OSError, sqlite3.DatabaseError) as error:
+        raise StartupError(f"Cannot keep the run's files: {error}.") from error
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise StartupError("Out of memory: lower --batch, --row_tokens or --layers.") from error
+
+
+def _run(job: Job, stack: contextlib.ExitStack) -> Acceptance:
+    settings, source = job.settings, find_source(job.model.model, job.model.revision)
+    config, model = families.configure(source), load_chat_model(source)
+    if model.template is None:
+        raise StartupError(f"{source.name} has no chat template.")
+    if settings.row_tokens > config.max_context:
+        raise StartupError(f"--row_tokens is more than the target's limit, {config.max_context}.")
+    checkpoint = Checkpoint(source.folder) if source.folder else None
+    if checkpoint:
+        config = checkpoint.fit(config)
+        checkpoint.check(weights.published_tensors(config))
+    keep_programs()
+    if (free := unclaimed_gpu_bytes()) is not None:
+        claim_gpu(free)
+    hardware = find_hardware()
+    plan = make_plan(config, job.model, hardware, hardware.free_bytes())
+    shape = published.choose_shape(settings, config, model, plan.dtype)
+    taps = published.choose_taps(settings, config)
+    described = published.describe(shape, taps, config)
+    reads = dflash_config.configure(described, config).reads
+
+    common = {"target": _digest(source, model), "dtype": plan.dtype.name}
+    corpus = _open_folders(job, model, common, stack)
+    if corpus.count_waiting():
+        _answer(job, source, model, corpus)
+    corpus.pack()
+    if checkpoint:
+        params, _ = weights.load_params(config, plan.dtype, checkpoint)
+    else:
+        params = weights.random_params(config, plan.dtype)
+    name = "-".join(["features", *map(str, taps)])
+    cache = job.examples_folder / name if job.cache_features else None
+    trainer = Trainer(settings, shape, plan, params, corpus, Teacher(plan, params, reads, cache))
+    return trainer.run(job.output, described, job.checkpoint_steps)
+
+
+def _open_folders(
+    job: Job, model: ChatModel, common: dict[str, str], stack: contextlib.ExitStack
+) -> Corpus:
+    """Refuses folders that hold other work. A start that fails binds neither folder."""
+    settings, folder = job.settings, job.examples_folder
+    if folder.resolve() == job.output.resolve():
+        raise StartupError("--examples and --output must be different folders.")
+    stack.enter_context(folders.locked(job.output))
+    run = folders.Manifest(job.output / "run.json", leftovers=folder.name)
+    run.note(**common, **dataclasses.asdict(settings))
+    if resuming := has_checkpoint(job.output):
+        run.check()
+
+    stack.enter_context(folders.locked(folder))
+    database = folder / "examples.sqlite"
+    examples = folders.Manifest(folder / "examples.json", leftovers=database.name)
+    examples.note(**common, row_tokens=settings.row_tokens, temperature=settings.temperature)
+    if examples.exists:
+        examples.check()
+    corpus = stack.enter_context(contextlib.closing(Corpus(database, settings.row_tokens)))
+    reader = Reader(model, job.parse, settings.row_tokens)
+    if examples.exists:
+        if corpus.empty:
+            raise StartupError(f"{database} has lost its examples; delete {folder}.")
+        for path in filter(None, (job.data, job.held_out_data)):
+            reader.skim(path)
+    else:
+        held_out = reader.examples(job.held_out_data) if job.held_out_data else None
+        corpus.fill(reader.examples(job.data), held_out)
+    for manifest, bound in ((run, resuming), (examples, examples.exists)):
+        manifest.note(data=reader.digest)
+        if bound:
+            manifest.check()
+    examples.write()
+    run.write()
+    return corpus
+
+
+def _answer(job: Job, source: Source, model: ChatModel, corpus: Corpus) -> None:
+    options = dataclasses.replace(job.model, max_context=job.settings.row_tokens)
+    with contextlib.closing(open_engine(options, TierOptions(host_cache_gib=0), source)) as engine:
+        answer(corpus, engine, model, job.settings.temperature)
+    # Training needs the engine's memory, which its start-up hid from the collector.
+    del engine
+    gc.unfreeze()
+    gc.collect()
+
+
+def _digest(source: Source, model: ChatModel) -> str:
+    """Of the target's content, wherever it lies."""
+    template = model.template and model.template.source
+    text = json.dumps([source.config, template, model.tokenizer.to_json()], sort_keys=True)
+    whole = hashlib.sha256(f"{text} {sorted(model.stop_tokens)} {model.sampling}".encode())
+    for path in sorted(source.folder.glob("model*.safetensors")) if source.folder else ():
+        with path.open("rb") as file:
+            whole.update(hashlib.file_digest(file, "sha256").digest())
+    return whole.hexdigest()
