@@ -40,6 +40,8 @@ def make_examples(model: ChatModel, conversation: Conversation, limit: int) -> l
     roles = [message.role for message in messages]
     if "user" not in roles:
         raise RequestError("messages has no user message")
+    if any(message.images for message in messages):
+        raise RequestError("training takes no images")
     turns = [i for i in range(roles.index("user"), len(roles)) if roles[i] == "assistant"]
     if roles[-1] != "assistant":
         turns.append(len(roles))
