@@ -1,8 +1,8 @@
 """The causal convolution before a recurrence, with SiLU, over packed chunks.
 
 Channels come in tiles. With `keys`, a tile is a head of Gated DeltaNet: the first `keys` are its
-queries and as many again its keys, and both are normed. Taps are added oldest first, then any
-bias; a tile's squares are added in an order that depends on its size alone.
+queries and as many again its keys, and both are normed. Taps are added to any bias, oldest
+first; a tile's squares are added in an order that depends on its size alone.
 """
 
 from typing import Any
@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels import GRID, hopper
 from pallas_kernels.hopper import Ref, block
 from pallas_kernels.recurrent import TAPS
-from pallas_kernels.tiles import scan_tiles
+from pallas_kernels.tiles import rounded, scan_tiles
 from pallas_kernels.work import Chunks
 
 L2_EPS = 1e-6
@@ -26,8 +26,10 @@ def mix(window: list[jax.Array], taps: jax.Array, keys: int = 0) -> jax.Array:
 
     taps: f32[TAPS, tiles, size], or with one more row, which is the bias.
     """
-    terms = [w.astype(jnp.float32) * tap for w, tap in zip(window, taps[:TAPS], strict=True)]
-    x = jax.nn.silu(sum([*terms, *taps[TAPS:]]))
+    first, *others = [
+        w.astype(jnp.float32) * tap for w, tap in zip(window, taps[:TAPS], strict=True)
+    ]
+    x = jax.nn.silu(sum([*taps[TAPS:], *others], rounded(first)))
     if not keys:
         return x
     tile = jnp.arange(x.shape[-2])[:, None]
@@ -87,10 +89,10 @@ def _kernel(
                 top = chunk * GRID + index * burst
                 window += [hopper.read(projected.at[top + i, mine], layout) for i in range(burst)]
                 for i in range(burst):
-                    x = window[i] * weights[0]
+                    x = sum(weights[TAPS:], window[i] * weights[0])
                     for tap in range(1, TAPS):
                         x += window[i + tap] * weights[tap]
-                    x = hopper.silu(sum(weights[TAPS:], x))
+                    x = hopper.silu(x)
                     if normed:
                         factor = lax.rsqrt(jnp.sum(x * x, axis=1) + L2_EPS) * scale
                         x *= hopper.per_row(factor, x)

@@ -6,11 +6,6 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from pallas_kernels import convolution
-from pallas_kernels.convolution import L2_EPS as L2_EPS
-from pallas_kernels.recurrent import TAPS as TAPS
-from pallas_kernels.recurrent import State as State
-
 
 @dataclasses.dataclass(frozen=True)
 class Heads:
@@ -40,11 +35,6 @@ class Weights(struct.PyTreeNode):
     rate: jax.Array  # f32[value]: -exp(A_log).
     bias: jax.Array  # f32[value]: dt_bias.
     scale: jax.Array  # f32[size]: of the gated norm.
-
-
-def mix(window: list[jax.Array], taps: jax.Array, heads: Heads) -> jax.Array:
-    """Convolves TAPS inputs [..., mixed, size], oldest first, and norms q and k. In float32."""
-    return convolution.mix(window, taps, heads.key)
 
 
 def split(mixed: jax.Array, heads: Heads) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -4,6 +4,7 @@ Every sum runs within one head of one row, in an order that depends on the head'
 plain step and a run of drafts go through the same code, so a token gets the same bits in either.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -12,12 +13,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import gdn, hopper
-from pallas_kernels.gdn import TAPS, Heads, State, Weights
+from pallas_kernels import convolution, gdn, hopper, recurrent
+from pallas_kernels.gdn import Heads, Weights
 from pallas_kernels.hopper import Ref, block
 from pallas_kernels.norm import rms
-from pallas_kernels.tiles import scan_tiles
-from pallas_kernels.work import Rows, Runs, Tentative, accepted_drafts, run_lengths
+from pallas_kernels.recurrent import TAPS, State, fade, write
+from pallas_kernels.tiles import rounded
+from pallas_kernels.work import Rows, Runs, Tentative, run_lengths
 
 
 def step(
@@ -27,8 +29,8 @@ def step(
     if work.form.mosaic:
         out, state, *updates = _step_kernel(projected, weights, state, work, heads, eps)
     else:
-        first, updates = run_lengths(work) > 0, []
-        out, state = _walk(projected, weights, state, work, heads, eps, first, first)
+        token, updates = functools.partial(_token, weights, heads, eps), []
+        out, state = recurrent.step_rows(token, projected, state, work)
     return out, Tentative(state, (projected, *updates)) if isinstance(work, Runs) else state
 
 
@@ -38,69 +40,26 @@ def commit(
     """Takes the accepted drafts into the state."""
     if work.form.mosaic:
         return _commit_kernel(pending[0], pending[1], state, work, heads)
-    kept = accepted_drafts(work)
-    return _walk(pending[0], weights, state, work, heads, eps, jnp.ones_like(kept), kept)[1]
-
-
-def _walk(
-    projected: jax.Array,
-    weights: Weights,
-    state: State,
-    work: Rows,
-    heads: Heads,
-    eps: float,
-    fresh: jax.Array,
-    kept: jax.Array,
-) -> tuple[jax.Array, State]:
-    """A row starts from its slot if `fresh`, else from the row before, and is stored if `kept`."""
-
-    def row(carry: Any, i: jax.Array, projected: jax.Array) -> tuple[Any, jax.Array]:
-        state, before = carry
-        held = jax.tree.map(lambda leaf: leaf[work.slot[i]], state)
-        if before is not None:
-            held = jax.tree.map(lambda own, other: jnp.where(fresh[i], own, other), held, before)
-        # Read out first, or XLA would copy every slot's state to update this one.
-        held, out = lax.optimization_barrier(
-            _token(lax.optimization_barrier(held), projected, work.position[i], weights, heads, eps)
-        )
-        slot = jnp.where(kept[i], work.slot[i], len(state.rec))
-        state = jax.tree.map(lambda leaf, new: leaf.at[slot].set(new, mode="drop"), state, held)
-        return (state, None if before is None else held), out
-
-    blank = jax.tree.map(lambda leaf: jnp.zeros_like(leaf[0]), state)
-    start = (state, blank if isinstance(work, Runs) else None)
-    (state, _), out = scan_tiles(row, start, work.live, 1, projected)
-    return out, state
+    token = functools.partial(_token, weights, heads, eps)
+    return recurrent.commit_rows(token, pending[0], state, work)
 
 
 def _token(
-    held: State,
-    projected: jax.Array,
-    position: jax.Array,
     weights: Weights,
     heads: Heads,
     eps: float,
-) -> tuple[State, jax.Array]:
-    x, z = jnp.split(projected[0, : heads.b].reshape(-1, heads.size), [heads.mixed])
-    window = [held.conv[(position + age) % TAPS] for age in range(1, TAPS)] + [x]
-    q, k, v = gdn.split(gdn.mix(window, weights.taps, heads), heads)
-    beta, log_decay = gdn.gates(projected[0, heads.b :][: 2 * heads.value], weights)
-    rec = held.rec * jnp.exp(log_decay)[:, None, None]
+    rec: jax.Array,
+    window: list[jax.Array],
+    projected: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    z = projected[: heads.b].reshape(-1, heads.size)[heads.mixed :]
+    q, k, v = gdn.split(convolution.mix(window, weights.taps, heads.key), heads)
+    beta, log_decay = gdn.gates(projected[heads.b :][: 2 * heads.value], weights)
+    rec = rounded(rec * jnp.exp(log_decay)[:, None, None])
     delta = (v - jnp.sum(rec * k[:, None], axis=-1)) * beta[:, None]
     rec = lax.optimization_barrier(rec + delta[..., None] * k[:, None])
     out = rms(jnp.sum(rec * q[:, None], axis=-1), weights.scale, eps)
-    out *= jax.nn.silu(z.astype(jnp.float32))
-    ring = jnp.where((jnp.arange(TAPS) == position % TAPS)[:, None, None], x, held.conv)
-    return State(ring, rec), out.reshape(1, -1).astype(projected.dtype)
-
-
-def _fade(held: jax.Array, decay: jax.Array) -> jax.Array:
-    # The barrier leaves the compiler one product to fuse with the sum in `_write`, not a choice.
-    return lax.optimization_barrier(held * decay)
-
-
-def _write(held: jax.Array, delta: jax.Array, k: jax.Array) -> jax.Array:
-    return held + hopper.per_row(delta, held) * hopper.per_column(k, held)
+    return rec, (out * jax.nn.silu(z.astype(jnp.float32))).astype(projected.dtype)
 
 
 def _sources(head: jax.Array, heads: Heads) -> tuple[jax.Array, ...]:
@@ -151,7 +110,7 @@ def _step_kernel(
         count, slot, position = counts[row], slots[row], positions[row]
 
         def inverse_length(x: jax.Array) -> jax.Array:
-            return lax.rsqrt(jnp.sum(x * x) + gdn.L2_EPS)
+            return lax.rsqrt(jnp.sum(x * x) + convolution.L2_EPS)
 
         def fetch(t: Any) -> list[jax.Array]:
             """A token's q, k, v, z, b and a, as stored: widening would wait for the load."""
@@ -176,9 +135,9 @@ def _step_kernel(
             q, k = q * inverse_length(q) * size**-0.5, k * shrink
             v = hopper.read(vectors.at[2], matrix.reduce(1))
             decay = jnp.exp(rate * (jnp.maximum(a, 0.0) + jnp.log(1.0 + jnp.exp(-jnp.abs(a)))))
-            held = _fade(held, decay)
+            held = fade(held, decay)
             delta = (v - jnp.sum(held * hopper.per_column(k, held), axis=1)) * hopper.sigmoid(b)
-            held = _write(held, delta, k)
+            held = write(held, delta, k)
             vectors[3] = jnp.sum(held * hopper.per_column(q, held), axis=1)
 
             @pl.when(t == 0)
@@ -245,7 +204,7 @@ def _commit_kernel(
         def token(t: jax.Array, carry: Any) -> Any:
             held, (k, delta, decay) = carry
             fetched = fetch(t + 1)
-            return _write(_fade(held, decay), delta, k), fetched
+            return write(fade(held, decay), delta, k), fetched
 
         @pl.when(count > 1)
         def _() -> None:

@@ -17,6 +17,7 @@ from pallas_kernels import convolution, hopper, mamba, recurrent
 from pallas_kernels.hopper import LANES, Ref, block
 from pallas_kernels.mamba import Heads, Weights
 from pallas_kernels.recurrent import TAPS, State
+from pallas_kernels.tiles import rounded
 from pallas_kernels.work import Rows, Runs, Tentative, run_lengths
 
 _FLAT, _MATRIX = hopper.flat_layout(LANES), hopper.row_layout(lanes=8)
@@ -48,8 +49,8 @@ def _token(
     dt, log_decay = mamba.gates(projected[heads.dt : heads.dt + heads.count], weights)
     x = x.reshape(heads.count, -1)
     b, c = (jnp.repeat(shared, heads.members, axis=0)[:, None] for shared in (b, c))
-    x, b, c, value, decay = lax.optimization_barrier((x, b, c, dt[:, None] * x, jnp.exp(log_decay)))
-    rec = lax.optimization_barrier(rec * decay[:, None, None] + value[..., None] * b)
+    faded = rounded(rec * jnp.exp(log_decay)[:, None, None])
+    rec = lax.optimization_barrier(faded + (dt[:, None] * x)[..., None] * b)
     return rec, jnp.sum(rec * c, axis=-1) + weights.skip[:, None] * x
 
 
@@ -107,6 +108,15 @@ def _step_kernel(
             mine = projected.at[row + t]
             return [*(_load(mine.at[source]) for source in sources), mine[heads.dt + head]]
 
+        def emit(t: jax.Array, *columns: tuple[Ref, jax.Array]) -> None:
+            """By the copy engine: a head's columns are no whole cache lines for a plain store."""
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            for i, (_, column) in enumerate(columns, 3):
+                vectors[i, :size] = column
+            plgpu.commit_smem()
+            for i, (ref, _) in enumerate(columns, 3):
+                plgpu.copy_smem_to_gmem(vectors.at[i, :size], ref.at[row + t, block(head, size)])
+
         def token(t: jax.Array, carry: Any) -> Any:
             held, windows, fetched = carry
             *newest, raw = (value.astype(jnp.float32) for value in fetched)
@@ -122,13 +132,12 @@ def _step_kernel(
             x = hopper.read(vectors.at[0, :size], _MATRIX.reduce(1))
             b, c = (hopper.read(vectors.at[i], _MATRIX.reduce(0)) for i in (1, 2))
             value, decay = x * dt, jnp.exp(dt * rate)
-            held = recurrent.update(held, decay, value, b)
+            held = recurrent.write(recurrent.fade(held, decay), value, b)
             y = jnp.sum(held * hopper.per_column(c, held), axis=1)
-            out[row + t, block(head, size)] = y + x * skip
+            emit(t, (out, y + x * skip), *((operands, value) for operands in updates[:1]))
             _store_if(t == 0, rec.at[slot, head], held)
             if updates:
                 operands, decays = updates
-                operands[row + t, block(head, size)] = value
                 decays[row + t, head] = decay
                 leads = head == group * heads.members
                 _store_if(leads, operands.at[row + t, sources[1]], _load(vectors.at[1]))
@@ -146,6 +155,7 @@ def _step_kernel(
             lax.fori_loop(0, count, token, (held, windows, first))
             for (exists, tile), value in zip(own, inputs, strict=True):
                 _store_if(exists, conv.at[slot, hopper.rem(position, TAPS), tile], value)
+            plgpu.wait_smem_to_gmem(0)
 
     widths = (heads.inner, heads.c, heads.count) if isinstance(work, Runs) else (heads.inner,)
     conv, rec = _open(state)
@@ -155,7 +165,7 @@ def _step_kernel(
         work.form,
         [jax.ShapeDtypeStruct((rows, width), jnp.float32) for width in widths],
         {"row": rows, "head": heads.count},
-        {"vectors": hopper.plain((3, LANES))},
+        {"vectors": hopper.plain((5, LANES))},
     )(run_lengths(work), work.slot, work.position, projected, flat, conv, rec)
     return out, _close(conv, rec, heads), *updates
 
@@ -178,8 +188,9 @@ def _commit_kernel(pending: Any, state: State, work: Runs, heads: Heads) -> Stat
             return decays[at, head], value, hopper.read(operands.at[at, shared], _MATRIX.reduce(0))
 
         def token(t: jax.Array, carry: Any) -> Any:
+            held, (decay, value, b) = carry
             fetched = fetch(t + 1)
-            return recurrent.update(carry[0], *carry[1]), fetched
+            return recurrent.write(recurrent.fade(held, decay), value, b), fetched
 
         @pl.when(count > 1)
         def _() -> None:

@@ -119,8 +119,12 @@ def by_head(strength: jax.Array, g: jax.Array) -> jax.Array:
     return jnp.stack([strength, g]).reshape(2, -1, GRID, g.shape[1]).transpose(1, 3, 0, 2)
 
 
-def update(held: jax.Array, decay: jax.Array, value: jax.Array, key: jax.Array) -> jax.Array:
-    """In a kernel, `held * decay + outer(value, key)`, with the same bits in every kernel."""
-    # The barrier leaves the compiler one product to fuse with the sum, not a choice.
-    faded = lax.optimization_barrier(held * decay)
-    return faded + hopper.per_row(value, held) * hopper.per_column(key, held)
+def fade(held: jax.Array, decay: jax.Array) -> jax.Array:
+    """In a kernel, the first half of a token's update. It has the same bits in every kernel."""
+    # The barrier leaves the compiler one product to fuse with the sum in `write`, not a choice.
+    return lax.optimization_barrier(held * decay)
+
+
+def write(held: jax.Array, value: jax.Array, key: jax.Array) -> jax.Array:
+    """The second half: adds the outer product of `value` and `key`."""
+    return held + hopper.per_row(value, held) * hopper.per_column(key, held)

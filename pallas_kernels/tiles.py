@@ -56,3 +56,12 @@ def pinned(body: Callable[..., Any], work: Work, *arrays: Any) -> Any:
     if not work.form.mosaic:
         return map_tiles(body, work, *arrays)
     return lax.optimization_barrier(body(*lax.optimization_barrier(arrays)))
+
+
+def rounded(product: jax.Array) -> jax.Array:
+    """Keeps a float32 product from being fused with the sum that takes it.
+
+    Of two products in a sum a compiler fuses either, and not the same one in every program. On a
+    CPU it does so across a barrier too.
+    """
+    return jnp.maximum(product, jnp.finfo(jnp.float32).min)

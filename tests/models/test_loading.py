@@ -69,6 +69,7 @@ def refusal(model, **options):
         ("qwen3.5-4b", 32, 48),
         ("qwen3.5-9b", 32, 48),
         ("qwen3.5-27b", 64, 144),
+        ("nemotron-3-nano-4b", 16, 78.75),
     ],
 )
 def test_presets_have_the_published_sizes_and_fit_an_h100(preset, kv_kib, rec_mib):
@@ -97,7 +98,7 @@ def test_the_4b_preset_weighs_what_is_published():
     assert round(2e-9 * sum(math.prod(tensor.shape) for tensor in tensors.values()), 2) == 8.41
 
 
-@pytest.mark.parametrize("preset", ["qwen3.5-4b", "qwen3.5-27b"])
+@pytest.mark.parametrize("preset", ["qwen3.5-4b", "qwen3.5-27b", "nemotron-3-nano-4b"])
 def test_full_size_steps_lower_for_cuda(preset):
     plan, ints = plan_for(preset), programs.ints
     table, shared = ints(*plan.table_shape), (plan.params, plan.state)
