@@ -10,9 +10,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from kapitsa_jax.chat.conversation import Conversation, Message
+from kapitsa_jax.chat.model import load_chat_model
+from kapitsa_jax.chat.prompts import build_prompt
+from kapitsa_jax.engine.core import Engine
 from kapitsa_jax.engine.device import Row, Span
-from kapitsa_jax.engine.options import ModelOptions
-from kapitsa_jax.engine.requests import Sampling
+from kapitsa_jax.engine.options import ModelOptions, TierOptions
+from kapitsa_jax.engine.requests import Request, Sampling
 from kapitsa_jax.engine.startup import open_device
 from kapitsa_jax.errors import StartupError
 from kapitsa_jax.models.source import find_source
@@ -29,6 +33,12 @@ if os.environ.get("KAPITSA_FULL_TESTS"):
 # test_experts.py shows that the other layout loads as the same weights.
 FLOAT32_MODELS = MODELS | {"qwen3.5-moe-fused": MOE["qwen3.5-moe-fused"]}
 FLOAT32_MODELS["nemotron"] = FIXTURES / "nemotron"
+FLOAT32_MODELS["smollm2"] = FLOAT32_MODELS.pop("smollm2")  # Last, so the next test finds it open.
+PASSAGE = (
+    "The ferry to Karsholm leaves at twenty past six, unless the harbour master has raised the "
+    "yellow flag. Passengers with bicycles board first, and stow them behind the crates of smoked "
+    "eel. In winter the crossing takes nearly two hours."
+)
 LENGTHS = (1, 2, 63, 64, 65, 127, 128, 129, 257)
 
 
@@ -43,7 +53,10 @@ def open_runner(name, dtype):
             if os.environ.get("CI"):
                 raise
             pytest.skip(str(error))
-    options = ModelOptions(model=model, dtype=dtype, device_cache_gib=0.5, step_tokens=256)
+    drafter = "ngram" if (name, dtype) == ("smollm2", "float32") else None
+    options = ModelOptions(
+        model=model, dtype=dtype, device_cache_gib=0.5, step_tokens=256, drafter=drafter
+    )
     return open_device(options).runner
 
 
@@ -101,6 +114,19 @@ def test_float32_matches_within_2e_3(name):
         worst = max(worst, np.abs(errors(picks, reference, length - 1)[0]).max())
     print(f"{name}: largest float32 error {worst:.2e}")
     assert worst < 2e-3
+
+
+def test_ngram_has_three_tokens_a_cycle_while_smollm2_copies_a_passage():
+    engine = Engine(open_runner("smollm2", "float32"), b"", TierOptions(host_cache_gib=0))
+    model, engine.drafts = load_chat_model(find_source(SMOLLM2)), 7
+    question = Message("user", f"Repeat this text exactly, word for word:\n\n{PASSAGE}")
+    prompt = build_prompt(model, Conversation((question,))).tokens
+    outputs = engine.run([Request(0, prompt, 64, stop_tokens=model.stop_tokens)])[0]
+    assert PASSAGE in model.tokenizer.decode(output.token.id for output in outputs)
+    stats = engine.stats
+    print(f"{stats.drafts_accepted} drafts accepted in {stats.draft_cycles} cycles")
+    assert 1 + stats.drafts_accepted / stats.draft_cycles >= 3
+    assert stats.drafts_accepted > len(outputs) * 2 / 3
 
 
 @pytest.mark.parametrize("name", MODELS)
