@@ -146,7 +146,9 @@ def _prefill_kernel(
 ) -> jax.Array:
     """A block takes one chunk through its pages for two query heads that share a key head."""
     size, chunks, stages = heads.size, len(work.slot), 2
-    team = 2 if heads.group % 2 == 0 else 1
+    # One warpgroup alone leaves the tensor cores idle, so an odd group's last head has a double.
+    team = min(2, heads.group)
+    teams = pl.cdiv(heads.group, team)
 
     def attention(
         live: Ref,
@@ -166,11 +168,12 @@ def _prefill_kernel(
     ) -> None:
         hopper.follow(work.form)
         chunk = chunks - 1 - lax.axis_index("chunk")  # The longest walks start first.
-        warpgroup, first_head = lax.axis_index("warpgroup"), lax.axis_index("team") * team
+        warpgroup, key_head = lax.axis_index("warpgroup"), hopper.div(lax.axis_index("team"), teams)
+        member = hopper.rem(lax.axis_index("team"), teams) * team + warpgroup
         last = hopper.div(positions[chunk], GRID)
 
         def load() -> None:
-            slot, keys = slots[chunk], plane[0] + hopper.div(first_head, heads.group)
+            slot, keys = slots[chunk], plane[0] + key_head
 
             @pl.loop(0, last + 1)
             def _(turn: jax.Array) -> None:
@@ -203,7 +206,8 @@ def _prefill_kernel(
             return new_top, mass, total
 
         def compute() -> None:
-            head, mine = first_head + warpgroup, qs.at[warpgroup]
+            head = key_head * heads.group + jnp.minimum(member, heads.group - 1)
+            mine = qs.at[warpgroup]
 
             def fetch(source: Ref, head: jax.Array) -> None:
                 tile = source.at[block(chunk, GRID), block(head, size)]
@@ -226,7 +230,8 @@ def _prefill_kernel(
                     value *= hopper.sigmoid(hopper.read(piece, WGMMA))
                 piece[...] = value.astype(out.dtype)
             plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(mine, out.at[block(chunk, GRID), block(head, size)])
+            result = out.at[block(chunk, GRID), block(head, size)]
+            pl.when(member < heads.group)(lambda: plgpu.copy_smem_to_gmem(mine, result))
             plgpu.wait_smem_to_gmem(0)
 
         wanted = chunk * GRID < live[0]
@@ -249,7 +254,7 @@ def _prefill_kernel(
         "empty": (plgpu.Barrier(num_arrivals=team, num_barriers=stages),) * 2,
     }
     out = jax.ShapeDtypeStruct((len(rotated), heads.query * size), rotated.dtype)
-    grid = {"chunk": chunks, "team": heads.query // team}
+    grid = {"chunk": chunks, "team": heads.kv * teams}
     return hopper.launch(attention, work.form, out, grid, scratch, warpgroups=3)(
         work.live, work.slot, work.position, work.pages, plane, rotated, projected, pool
     )

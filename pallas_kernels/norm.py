@@ -60,7 +60,7 @@ def _add_norm_kernel(
     overlap = whole + rest - width
 
     def read(ref: Ref) -> list[jax.Array]:
-        return [hopper.read(ref.at[piece], hopper.flat_layout(piece.size)) for piece in pieces]
+        return [hopper.read(ref.at[piece], hopper.flat_layout(int(piece.size))) for piece in pieces]
 
     def add_norm(live: Ref, stream: Ref, parts: Ref, scale: Ref, added: Ref, out: Ref) -> None:
         row = lax.axis_index("row")
