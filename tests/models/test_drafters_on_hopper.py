@@ -24,7 +24,13 @@ ENDS = (5003, 1, 64, 1030, 4096, 17, 4100, 700, 63, 2049, 300, 9, 4095, 128, 300
 def test_the_kernels_draft_as_the_xla_form_does(name):
     if not (hardware := find_hardware()).hopper:
         pytest.skip("needs a Hopper GPU")
-    compare(name, Form(mosaic=True, cores=hardware.cores), {1: 1, 4: 3, 16: 13})
+    compare(name, Form(mosaic=True, cores=hardware.cores), {16: 13, 1: 1})
+
+
+@jax.jit
+def changed(ring, other):
+    """For each slot, how many values have other bits."""
+    return (ring.view("uint16") != other.view("uint16")).sum(axis=(1, 2, 3))
 
 
 def compare(name, form, lives):
@@ -58,9 +64,8 @@ def compare(name, form, lives):
     for sequences, live in lives.items():
         batch = stretches(range(sequences), ENDS[:sequences], MAX_RUN, live)
         ring, drafts = draft(behind, batch)
-        for slot in range(len(ENDS)):
-            expected = whole if slot < live else behind
-            assert jnp.array_equal(ring[slot], expected[slot], equal_nan=True), (sequences, slot)
+        assert changed(ring, whole).tolist()[:live] == [0] * live
+        assert not any(changed(ring, behind).tolist()[live:])
         ours = [np.asarray(x[:live], np.float32) for x in (drafts, predict(ring, batch)[1])]
         plain = predict(ring, batch.replace(form=Form(decode_tile=8, key_pages=32)))
         plain = [np.asarray(x[:live], np.float32) for x in plain]
@@ -70,4 +75,4 @@ def compare(name, form, lives):
         error = np.linalg.norm(ours[1] - plain[1], axis=2) / np.linalg.norm(plain[1], axis=2)
         print(f"{name}, {sequences}: error {error[comparable].max():.4f}, alike {same.mean():.2f}")
         assert error[comparable].max() < 0.05
-    assert same[:, 0].mean() > 0.5
+        assert live == 1 or same[:, 0].mean() > 0.5

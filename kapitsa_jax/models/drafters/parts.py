@@ -51,12 +51,21 @@ def rows_of(stretches: Stretches, length: int) -> Work:
     return Work(live, dataclasses.replace(form, decode_tile=MAX_RUN))
 
 
+def _row_by_row(work: Work) -> Work:
+    """The decode kernels, for any number of rows.
+
+    A position's place among the rows varies here, and so does the kernel that `work` would choose.
+    In these, one sequence of instructions computes every row.
+    """
+    return Work(work.live, work.form)
+
+
 def blocks_of(stretches: Stretches) -> ring.Blocks:
     return ring.Blocks(stretches.live, stretches.form, stretches.slot, stretches.end)
 
 
 def normed(x: jax.Array, scale: jax.Array, work: Work, eps: float) -> jax.Array:
-    return add_norm(x, jnp.zeros_like(x)[:, None], scale, work, eps)[1]
+    return add_norm(x, jnp.zeros_like(x)[:, None], scale, _row_by_row(work), eps)[1]
 
 
 def with_logits(
@@ -109,6 +118,7 @@ class Memory:
         work = rows_of(stretches, length)
         cos, sin = self.angles(stretches.end[:, None] + jnp.arange(-length, 0), work)
         projected = matmul.project(x, merged["in"], work)
-        keys = rotary.rotate(projected, cos, sin, merged["scales"], work, self.attention.norm_eps)
+        eps = self.attention.norm_eps
+        keys = rotary.rotate(projected, cos, sin, merged["scales"], _row_by_row(work), eps)
         new = jnp.concatenate([keys, projected[:, keys.shape[1] :]], axis=1)
         return ring.write(held, new.reshape(-1, length, new.shape[1]), blocks_of(stretches))
