@@ -20,10 +20,19 @@ class Rig:
     """With a `world`, time and threads are simulated; files are real unless `files` is given."""
 
     def __init__(
-        self, tiers=None, *, namespace=b"model", world=None, files=None, reading="always", **sizes
+        self,
+        tiers=None,
+        *,
+        namespace=b"model",
+        world=None,
+        files=None,
+        reading="always",
+        bucket=None,
+        **sizes,
     ):
         self.clock = world or time
         threads = {"executor": world.executor} if world else {}
+        threads |= {"bucket": bucket} if bucket else {}
         self.device = StandIn(clock=world, executor=world and world.executor(4), **sizes)
         tiers = tiers or TierOptions()
         self.engine = Engine(

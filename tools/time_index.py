@@ -115,7 +115,7 @@ def time_index(blocks: int, path: str) -> None:
     opening = statistics.median(openings)
     catalog = Catalog(folder, compute_per_byte)
     catalog.refresh()
-    rates = Rates(CAPACITY.step_tokens)
+    rates = Rates(CAPACITY.step_tokens, 2 << 20)
     rates.add_prefill(8192, 0, 0.0, 0.15)
     index = Index(Tree(compute_per_byte), None, catalog.tree, rates, 2 << 20, 25)
     prompt = conversation(0)

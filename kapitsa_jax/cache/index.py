@@ -17,12 +17,13 @@ _READ_DISCOUNT = 0.95
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """In depths: blocks up to `on_device` are there, up to `on_host` there, the rest on disk."""
+    """In depths: blocks up to `on_device` are there, and so on down; the rest are remote."""
 
     depth: int  # Where the request resumes.
     base: int  # Where it would resume without reading.
     on_device: int
     on_host: int
+    on_disk: int
     source: Tier  # The tier of the snapshot; without snapshots, of the last block.
     declined: Tier | None = None  # A tier that had more, but was thought too slow.
 
@@ -36,6 +37,7 @@ class Index:
     page_bytes: int
     snapshot_pages: int
     reading: Reading = "measured"
+    remote: Tree[Any] | None = None
 
     @property
     def trees(self) -> dict[Tier, Tree[Any]]:
@@ -44,6 +46,7 @@ class Index:
             "device": self.device,
             "host": self.host,
             "disk": self.disk,
+            "remote": self.remote,
         }
         return {tier: tree for tier, tree in trees.items() if tree}
 
@@ -54,7 +57,7 @@ class Index:
     def resident(self, keys: Sequence[Key], limit: int) -> Plan:
         """The best plan that reads nothing."""
         base = next(self.depths(self.device, keys, limit), 0)
-        return Plan(base, base, base, base, "device")
+        return Plan(base, base, base, base, base, "device")
 
     def plan(self, keys: Sequence[Key], limit: int, disk_limit: int) -> Plan:
         """The quickest way to a state within `limit`, reading no file beyond `disk_limit`."""
@@ -76,7 +79,7 @@ class Index:
             return False
         if self.reading == "always":
             return True
-        later = Plan(depth, plan.base, plan.on_device, plan.on_host, "disk")
+        later = Plan(depth, plan.base, plan.on_device, plan.on_host, depth, "disk")
         gain = self._seconds_saved(later) - self._seconds_saved(plan)
         return gain > self.rates.write.seconds(queued_bytes)
 
@@ -89,22 +92,37 @@ class Index:
     def _reads(self, keys: Sequence[Key], limit: int, disk_limit: int, base: int) -> Iterator[Plan]:
         on_device = self.device.match(keys, limit)
         on_host = max(on_device, self.host.match(keys, limit) if self.host else 0)
+        stored = min(limit, disk_limit)
+        on_disk = max(on_host, self.disk.match(keys, stored) if self.disk else 0)
         lower: list[tuple[Tier, Tree[Any] | None, int]] = [
             ("host", self.host, limit),
-            ("disk", self.disk, min(limit, disk_limit)),
+            ("disk", self.disk, stored),
+            ("remote", self.remote, stored),
         ]
         for tier, tree, within in lower:
             for depth in self.depths(tree, keys, within) if tree else ():
                 if depth <= base:
                     break
-                yield Plan(depth, base, min(on_device, depth), min(on_host, depth), tier)
+                # The disk's thread may have added to its tree since it was matched.
+                ends = (on_device, on_host, depth if tier == "disk" else on_disk)
+                device, host, disk = (min(end, depth) for end in ends)
+                yield Plan(depth, base, device, host, disk, tier)
+
+    def _read_seconds(self, plan: Plan) -> float:
+        pages = {
+            "host": plan.on_host - plan.on_device,
+            "disk": plan.on_disk - plan.on_host,
+            "remote": plan.depth - plan.on_disk,
+        }
+        if plan.source != "device":
+            pages[plan.source] += self.snapshot_pages
+        # Uploads of what was read overlap the reading.
+        return max(
+            self.rates.upload.seconds(sum(pages.values()) * self.page_bytes),
+            self.rates.read.seconds(pages["disk"] * self.page_bytes),
+            self.rates.fetch.seconds(pages["remote"]),
+        )
 
     def _seconds_saved(self, plan: Plan) -> float:
-        from_host = plan.on_host - plan.on_device + self.snapshot_pages * (plan.source == "host")
-        from_disk = plan.depth - plan.on_host + self.snapshot_pages * (plan.source == "disk")
-        # Uploads of what was read overlap the reading.
-        reading = max(
-            self.rates.upload.seconds((from_host + from_disk) * self.page_bytes),
-            self.rates.read.seconds(from_disk * self.page_bytes),
-        )
+        reading = self._read_seconds(plan)
         return (self.rates.prefill_seconds(plan.base, plan.depth) or 0.0) - _READ_DISCOUNT * reading

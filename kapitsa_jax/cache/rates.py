@@ -34,11 +34,13 @@ class Meter:
 
 
 class Rates:
-    def __init__(self, step_tokens: int) -> None:
+    def __init__(self, step_tokens: int, page_bytes: int) -> None:
         # Bytes. Each starts from a typical speed, so that a few small copies say little.
         self.upload = Meter(1024 * _MIB, 32 * _MIB, 32 * _MIB / 20e9)
         self.read = Meter(1024 * _MIB, 32 * _MIB, 32 * _MIB / 2e9)
         self.write = Meter(1024 * _MIB, 32 * _MIB, 32 * _MIB / 1e9)
+        # Pages from the shared tier, where each costs a request however small it is.
+        self.fetch = Meter(512, 4, 4 * page_bytes / 1e9)
         self.decode = Meter(16)  # Steps.
         self._step_tokens = step_tokens
         # Attention makes a token dearer the later it stands, so each band has its own meter.

@@ -15,6 +15,7 @@ from absl import flags
 
 from kapitsa_jax.engine.options import ModelOptions, TierOptions, user_cache
 from kapitsa_jax.errors import StartupError
+from kapitsa_jax.store.s3 import S3Bucket
 
 _TIERS = TierOptions()
 
@@ -76,6 +77,17 @@ CACHE_MAX_DAYS = flags.DEFINE_float(
     "Days after which an unused cache entry leaves the disk.",
     lower_bound=0,
 )
+REMOTE_CACHE = flags.DEFINE_string(
+    "remote_cache",
+    None,
+    "A cache that replicas share: s3://BUCKET/PREFIX or http(s)://HOST:PORT/BUCKET/PREFIX.",
+)
+CACHE_READING = flags.DEFINE_enum(
+    "cache_reading",
+    _TIERS.reading,
+    ["measured", "always"],
+    "Read a lower tier if that is measured to beat recomputing, or always, to spare the device.",
+)
 SHUTDOWN_SECONDS = flags.DEFINE_float(
     "shutdown_seconds",
     _TIERS.shutdown_seconds,
@@ -112,18 +124,22 @@ def cache_dir() -> Path:
 
 
 def tier_options() -> TierOptions:
+    if REMOTE_CACHE.value:
+        S3Bucket(REMOTE_CACHE.value)  # Finds a mistake before the model loads.
     return TierOptions(
         cache_dir=cache_dir() if DISK_CACHE_GIB.value else None,
         disk_cache_gib=DISK_CACHE_GIB.value,
         host_cache_gib=HOST_CACHE_GIB.value,
         cache_max_days=CACHE_MAX_DAYS.value,
         shutdown_seconds=SHUTDOWN_SECONDS.value,
+        remote_cache=REMOTE_CACHE.value or None,
+        reading=CACHE_READING.value,
     )
 
 
 def scratch_tiers() -> TierOptions:
     """Tiers in a folder that goes at exit: inside --cache_dir, if that flag is given."""
-    tiers = dataclasses.replace(tier_options(), shutdown_seconds=0)
+    tiers = dataclasses.replace(tier_options(), shutdown_seconds=0, remote_cache=None)
     if tiers.cache_dir is None:
         return tiers
     parent = tiers.cache_dir if CACHE_DIR.present else Path(tempfile.gettempdir())

@@ -23,6 +23,8 @@ from kapitsa_jax.engine.stats import Stats
 from kapitsa_jax.engine.tiers.cache import Cache, Surroundings
 from kapitsa_jax.errors import RequestError
 from kapitsa_jax.store.files import Clock, FileSystem, LocalFiles
+from kapitsa_jax.store.objects import Bucket
+from kapitsa_jax.store.s3 import S3Bucket
 
 # Seconds between looks at copies in flight: with a request waiting for them, and without.
 _URGENT_POLL = 0.0002
@@ -40,6 +42,7 @@ class Engine:
         files: FileSystem | None = None,
         executor: Callable[[int], Executor] = ThreadPoolExecutor,
         policy: Policy = compute_per_byte,
+        bucket: Callable[[str], Bucket] = S3Bucket,
     ) -> None:
         self.device = device
         self.capacity = device.capacity
@@ -47,11 +50,11 @@ class Engine:
         self._shutdown_seconds = tiers.shutdown_seconds
         self._clock = clock
         self._stats = Stats()
-        around = Surroundings(clock, files or LocalFiles(), executor, policy)
+        around = Surroundings(clock, files or LocalFiles(), executor, policy, bucket)
         self._cache = Cache(device, namespace, tiers, around, self._stats)
         self._scheduler = Scheduler(device, self._cache, clock, self._stats)
         self._closed = False
-        self.summary = self._cache.summary  # Lines for start-up, on the host tier and the disk.
+        self.summary = self._cache.summary  # Lines for start-up, on the lower tiers.
 
     @property
     def busy(self) -> bool:
@@ -186,7 +189,7 @@ class Engine:
         self._cache.memory.trim(checkpoints)
 
     def flush(self) -> None:
-        """Blocks until everything in memory that is worth keeping is on disk."""
+        """Blocks until everything in memory that is worth keeping has been written."""
         self._flush(math.inf)
 
     def drop(self, tier: Literal["device", "host"]) -> None:
@@ -218,8 +221,7 @@ class Engine:
         try:
             self._flush(deadline)
         finally:
-            if self._cache.disk:
-                self._cache.disk.close()
+            self._cache.close()
 
     def audit(self) -> None:
         """Raises AssertionError unless each page in use has exactly one owner. For tests."""
@@ -241,6 +243,7 @@ class Engine:
         if self._cache.disk:
             self._cache.disk.maintain()  # So that what is damaged or gone is written again.
             self._settle(deadline, disk_only=True)
+        if self._cache.disk or self._cache.remote:
             self._cache.write_all()
             self._settle(deadline)
 

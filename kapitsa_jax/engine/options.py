@@ -4,6 +4,8 @@ import dataclasses
 import os
 from pathlib import Path
 
+from kapitsa_jax.cache.index import Reading
+
 
 def user_cache() -> Path:
     """The user's cache folder, which may start with `~`."""
@@ -30,3 +32,5 @@ class TierOptions:
     host_cache_gib: float | None = None
     cache_max_days: float = 14.0
     shutdown_seconds: float = 20.0
+    remote_cache: str | None = None  # The shared tier's URL.
+    reading: Reading = "measured"

@@ -86,6 +86,8 @@ class Scheduler:
         self._enqueue(sequence)
         if self._cache.disk and self._may_gain(sequence):
             self._cache.disk.look()
+        if not request.background:
+            self._cache.look_remote(prefix, sequence.limit)
 
     def cancel(self, sequence: Sequence) -> None:
         self._keep_progress(sequence)
@@ -153,7 +155,7 @@ class Scheduler:
             plan = self._seating.plan(sequence)
             if self._follow(sequence, plan):
                 continue
-            if self._cache.is_being_written(sequence.prefix.keys, sequence.limit, plan):
+            if self._cache.is_worth_waiting(sequence.prefix.keys, sequence.limit, plan):
                 self._on_hold = True
                 continue
             if not self._seating.seat(sequence, plan):

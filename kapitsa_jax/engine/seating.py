@@ -62,7 +62,8 @@ class Seating:
         seat.snapshot, seat.spare = own[:landing], own[landing:][::-1]
         if plan.source != "device":
             extend(seat, plan.depth)
-            seat.load = self._cache.load(keys, plan, pages[plan.on_device :] + seat.snapshot)
+            targets = pages[plan.on_device :] + seat.snapshot
+            seat.load = self._cache.load(sequence.prefix, plan, targets)
         return True
 
     def land(self, sequence: Sequence, seat: Seat) -> bool:
@@ -140,14 +141,15 @@ class Seating:
 
     def _report(self, sequence: Sequence, plan: Plan) -> None:
         if (salvaged := sequence.salvaged) and salvaged.base < plan.depth:
-            on_host = min(salvaged.on_host, plan.depth)
-            plan = dataclasses.replace(salvaged, depth=plan.depth, on_host=on_host)
+            on_host, on_disk = min(salvaged.on_host, plan.depth), min(salvaged.on_disk, plan.depth)
+            plan = dataclasses.replace(salvaged, depth=plan.depth, on_host=on_host, on_disk=on_disk)
         unreadable = sequence.disk_limit < len(sequence.prefix.keys)
         explanation = explain(self._cache.index, sequence.prefix, sequence.limit, plan, unreadable)
         sequence.reuse = reuse = dataclasses.replace(_reuse(plan), explanation=explanation)
         self._stats.reused_device += reuse.device
         self._stats.reused_host += reuse.host
         self._stats.reused_disk += reuse.disk
+        self._stats.reused_remote += reuse.remote
 
 
 def extend(seat: Seat, blocks: int) -> None:
@@ -175,6 +177,12 @@ def _hinted(sequence: Sequence) -> set[int]:
 
 def _reuse(plan: Plan) -> Reuse:
     """Blocks that were on the device but wanted a snapshot count for the snapshot's tier."""
-    read = plan.depth - plan.base
-    host = read if plan.source == "host" else max(plan.on_host - plan.on_device, 0)
-    return Reuse(plan.base * BLOCK_TOKENS, host * BLOCK_TOKENS, (read - host) * BLOCK_TOKENS)
+    blocks = {
+        "device": plan.base,
+        "host": max(plan.on_host - plan.on_device, 0),
+        "disk": plan.on_disk - plan.on_host,
+        "remote": plan.depth - plan.on_disk,
+    }
+    blocks[plan.source] += plan.depth - sum(blocks.values())
+    device, host, disk, remote = (count * BLOCK_TOKENS for count in blocks.values())
+    return Reuse(device, host, disk, remote)

@@ -17,6 +17,7 @@ class Stats:
     reused_device: int = 0  # Prompt tokens, as each request's `Reuse` reports them.
     reused_host: int = 0
     reused_disk: int = 0
+    reused_remote: int = 0
     checkpoints: int = 0  # Snapshots that prefill wrote.
     pauses: int = 0
     device_evictions: int = 0  # Checkpoints.
@@ -27,9 +28,16 @@ class Stats:
     damaged_files: int = 0
     bytes_read: int = 0  # From disk.
     bytes_written: int = 0
+    remote_lookups: int = 0
+    remote_errors: int = 0  # Calls that failed, and loads that were given up.
+    remote_skipped_writes: int = 0  # Checkpoints.
+    remote_damaged: int = 0  # Objects.
+    remote_bytes_read: int = 0
+    remote_bytes_written: int = 0
     # The rest say how things stand now.
     device_bytes: int = 0
     host_bytes: int = 0
     disk_bytes: int = 0  # Over all namespaces.
+    remote_up: int = 0  # 1 if the shared tier answered when it was last asked.
     running: int = 0
     waiting: int = 0

@@ -12,12 +12,13 @@ _PREFIX = "kapitsa_"
 # A metric's name, its help, and the field of `Stats` that it shows. With a label, `{}` in the field
 # stands for each of the label's values. A name that ends in `_total` is a counter's.
 _TIERS = ("tier", ("device", "host", "disk"))
+_ALL_TIERS = ("tier", (*_TIERS[1], "remote"))
 _ENGINE: list[tuple[str, str, str, tuple[str, tuple[str, ...]] | None]] = [
     ("sequences_total", "Sequences given to the engine.", "requests", None),
     ("sequences", "Sequences in the engine now.", "{}", ("state", ("running", "waiting"))),
     ("steps_total", "Steps launched.", "{}_steps", ("kind", ("prefill", "decode"))),
     ("pauses_total", "Sequences paused for lack of memory.", "pauses", None),
-    ("reused_tokens_total", "Prompt tokens that came from the cache.", "reused_{}", _TIERS),
+    ("reused_tokens_total", "Prompt tokens that came from the cache.", "reused_{}", _ALL_TIERS),
     ("computed_tokens_total", "Prompt tokens computed.", "tokens_computed", None),
     ("generated_tokens_total", "Tokens generated.", "tokens_generated", None),
     ("replayed_tokens_total", "Generated tokens fed again after a pause.", "tokens_replayed", None),
@@ -32,6 +33,13 @@ _ENGINE: list[tuple[str, str, str, tuple[str, tuple[str, ...]] | None]] = [
     ("disk_written_bytes_total", "Bytes written to the disk.", "bytes_written", None),
     ("disk_skipped_writes_total", "Writes that the disk did not take.", "skipped_writes", None),
     ("disk_damaged_files_total", "Files found damaged or missing.", "damaged_files", None),
+    ("remote_up", "Whether the shared tier answered when last asked.", "remote_up", None),
+    ("remote_lookups_total", "Prompts looked for in the shared tier.", "remote_lookups", None),
+    ("remote_errors_total", "Failed or late calls to the shared tier.", "remote_errors", None),
+    ("remote_read_bytes_total", "Bytes read from the shared tier.", "remote_bytes_read", None),
+    ("remote_written_bytes_total", "Bytes sent to the shared tier.", "remote_bytes_written", None),
+    ("remote_skipped_writes_total", "Checkpoints left unshared.", "remote_skipped_writes", None),
+    ("remote_damaged_objects_total", "Objects found damaged.", "remote_damaged", None),
 ]
 _STEPS = (1, 1.5, 2, 3, 5, 7)
 

@@ -13,6 +13,7 @@ from kapitsa_jax.errors import StartupError
 from kapitsa_jax.models.source import Source
 from kapitsa_jax.server.keys import Keys
 from tests.chat.samples import ROOT
+from tests.fleet.programs import isolate_aws
 
 
 def kapitsa(*arguments, **variables):
@@ -87,10 +88,11 @@ def test_a_flagfile_may_be_typed_as_in_a_shell_and_saved_on_windows(tmp_path):
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.flags")), ids=lambda p: p.name)
-def test_the_example_flagfiles_parse(path, busy_port, tmp_path):
+def test_the_example_flagfiles_parse(path, busy_port, tmp_path, monkeypatch):
     (tmp_path / ".config/kapitsa").mkdir(parents=True)
     (tmp_path / ".config/kapitsa/keys").write_text("ada sk-1\n")
     local = ["--host=127.0.0.1", f"--port={busy_port}"]
+    isolate_aws(monkeypatch, f"http://127.0.0.1:{busy_port}")
     assert "is in use" in failure("serve", f"--flagfile={path}", *local, HOME=str(tmp_path))
 
 

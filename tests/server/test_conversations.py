@@ -13,17 +13,13 @@ from tests.server.harness import Server, wait_for
 GRID = 64
 HEADER = 20  # Tokens in the generation header, at most.
 TOOLS = [{"type": "function", "function": {"name": "write", "parameters": WRITE}}]
+TINY_FLAGS = ["--max_context=32768", "--max_sequences=4", "--step_tokens=128"]
 
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     qwen = SHARED / "templates" / "qwen3_5_think.jinja"
-    flags = [
-        f"--chat_template={qwen if qwen.exists() else XML_TEMPLATE}",
-        "--max_context=32768",
-        "--max_sequences=4",
-        "--step_tokens=128",
-    ]
+    flags = [f"--chat_template={qwen if qwen.exists() else XML_TEMPLATE}", *TINY_FLAGS]
     with Server(tmp_path_factory.mktemp("tiny"), *flags, device=None) as server:
         yield server
 

@@ -17,6 +17,7 @@ from unittest import mock
 from kapitsa_jax.engine.core import Engine
 from kapitsa_jax.engine.options import TierOptions
 from kapitsa_jax.engine.requests import Request, Sampling
+from tests.simulation.bucket import Bucket
 from tests.simulation.world import Crash, Files, Volume, World
 from tests.standin import DRAFTING, StandIn, expected, expected_scores, join, tokens
 
@@ -48,6 +49,7 @@ class Process:
                 clock=world,
                 files=self.files,
                 executor=executor,
+                bucket=lambda url: simulation.bucket,
             )
             self.engine.reading = simulation.reading
             self.engine.drafts = simulation.random.choice([None, 3, 15])
@@ -124,12 +126,16 @@ class Simulation:
             host_cache_gib=rng.choice([0, 10, 30, 200]) * PAGE_BYTES / GIB,
             cache_max_days=rng.choice([14, 30 / 86400]),
             shutdown_seconds=rng.choice([0.001, 20]),
+            remote_cache=rng.choice([None, "s3://bucket"]),
         )
         self.reading = rng.choice(["measured", "always"])
         rates = {"eio": 0.01, "enospc": 0.05, "misbehave": 0.05, "crash": 0.003, "slow": 0.1}
         rates |= {"interleave": 0.1, "damage": 0.8, "power": 0.5}
+        rates |= {"refusal": 0.02, "outage": 0.5, "lag": 0.2, "spoil": 0.8, "expiry": 0.5}
         self.chance = {fault: rate * (rng.random() < 0.5) for fault, rate in rates.items()}
         self.world.delay = lambda _: rng.expovariate(3 if self.happens("slow") else 3000)
+        self.world.lag = lambda: rng.choice([0.01, 0.3, 10]) * self.happens("lag")
+        self.bucket = Bucket(self._before_bucket)
         self.history = collections.defaultdict(list)  # Requests by namespace and salt.
         self.prompts = [tokens(seed, rng.randrange(1, 400))]
         self.ids = itertools.count()
@@ -159,6 +165,11 @@ class Simulation:
         self.seen[fault] += bool(happens)
         return happens
 
+    def _before_bucket(self, call):
+        assert self.world.active, "the step loop calls the bucket"
+        if self.happens("refusal"):
+            raise OSError(errno.EIO, "it answered with status 503")
+
     def check_quota(self):
         assert self.volume.used() <= self.quota, "the quota does not hold"
 
@@ -175,7 +186,7 @@ class Simulation:
     def run(self):
         weights = {self._submit: 22, self._step: 50, self._wait: 8, self._cancel: 3}
         weights |= {self._pause: 3, self._drop: 4, self._flush: 2, self._restart: 2}
-        weights |= {self._damage: 4, self._cut_power: 1, self._crowd_disk: 1}
+        weights |= {self._damage: 4, self._cut_power: 1, self._crowd_disk: 1, self._upset_bucket: 4}
         for action in self.random.choices(list(weights), list(weights.values()), k=ACTIONS):
             action(self.random.choice(self.processes))
             self._revive()
@@ -271,6 +282,16 @@ class Simulation:
     def _crowd_disk(self, process):
         self.volume.foreign = self.random.choice([0, self.volume.total - self.quota // 2])
 
+    def _upset_bucket(self, process):
+        bucket = self.bucket
+        down = self.random.choice([{"put"}, {"get"}, {"has", "get", "put"}])
+        bucket.refused = down if self.happens("outage") else set()
+        while self.happens("spoil"):
+            bucket.spoil(self.random)
+        if self.happens("expiry"):  # A lifecycle rule takes the oldest, which others build on.
+            for name in list(bucket.objects)[: self.random.randrange(20)]:
+                del bucket.objects[name]
+
     def _revive(self):
         for index, process in enumerate(self.processes):
             if process.files.dead:
@@ -311,6 +332,9 @@ def simulate(seed):
         "kapitsa_jax.cache.placement.STRIDE": stride,
         "kapitsa_jax.engine.tiers.saver.STRIDE": stride,
         "kapitsa_jax.engine.tiers.saver._WRITE_BYTES": rng.choice([2, 5, 100]) * PAGE_BYTES,
+        "kapitsa_jax.engine.tiers.saver._UPLOAD_PAGES": rng.choice([2, 32]),
+        "kapitsa_jax.engine.tiers.remote._MAX_BLOCKS": rng.choice([10, 1000]),
+        "kapitsa_jax.engine.tiers.remote._TRUST_SECONDS": rng.choice([10, 3600]),
         "kapitsa_jax.engine.tiers.loader._JOB_BYTES": rng.choice([1, 3]) * PAGE_BYTES,
         "kapitsa_jax.engine.tiers.loader._READ_AHEAD_BYTES": rng.choice([1, 100]) * PAGE_BYTES,
     }

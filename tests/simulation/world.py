@@ -8,6 +8,7 @@ from concurrent.futures import Executor, Future
 
 import numpy as np
 
+from kapitsa_jax.engine.tiers.remote import Remote
 from kapitsa_jax.store.files import Space, Status
 
 EPOCH = 1.7e9
@@ -24,6 +25,7 @@ class World:
         self.random = random.Random(seed)
         self.now = 0.0
         self.delay = lambda threads: 0.0001  # Of a job, by how many threads its executor has.
+        self.lag = lambda: 0.0  # What the network adds to a job of the shared tier.
         self.threads = []
         self.active = []  # The threads that are inside a job, outermost first.
 
@@ -73,6 +75,8 @@ class _Threads(Executor):
     def submit(self, function, /, *arguments):
         future = Future()
         due = self._world.now + self._world.delay(self._count)
+        if isinstance(getattr(function, "__self__", None), Remote):
+            due += self._world.lag()
         self.jobs.append((due, future, function, arguments))
         return future
 

@@ -21,10 +21,11 @@ _CLOSING_SECONDS = 0.25
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Wanted:
-    """A page on disk: the block of `key`, or one page of the snapshot that follows it."""
+    """A stored page: the block of `key`, or one page of the snapshot that follows it."""
 
     key: Key
     snapshot_page: int | None = None
+    root: Key = b""  # Only for a page of the shared tier, whose names begin with the tenant.
 
 
 class Disk:

@@ -1,8 +1,9 @@
-"""Copies up: from disk and host memory to the device, as a pipeline that the step loop polls."""
+"""Copies up: from the lower tiers to the device, as a pipeline that the step loop polls."""
 
 import collections
 import dataclasses
 import itertools
+import math
 from collections.abc import Sequence
 from concurrent.futures import Future
 
@@ -11,6 +12,7 @@ from kapitsa_jax.cache.rates import Rates
 from kapitsa_jax.engine.device import Device, HostPage
 from kapitsa_jax.engine.stats import Stats
 from kapitsa_jax.engine.tiers.disk import Disk, Wanted
+from kapitsa_jax.engine.tiers.remote import Remote
 from kapitsa_jax.store.files import Clock
 
 _MAX_STAGED = 4
@@ -26,13 +28,27 @@ class _Chunk:
     wanted: Sequence[Wanted]
     data: list[HostPage]
     reads: list[tuple[int, Future[list[HostPage]]]] | None = None  # Each with its page count.
+    asked: float = math.inf  # When the reads began.
     staged: Future[object] | None = None
+
+    @property
+    def is_remote(self) -> bool:
+        return bool(self.wanted and self.wanted[0].root)
+
+
+@dataclasses.dataclass(frozen=True)
+class Patience:
+    """When a load stops waiting for the shared tier, so that its request recomputes."""
+
+    deadline: float = math.inf
+    silence: float = math.inf  # Seconds in which no read ends, its own or another load's.
 
 
 @dataclasses.dataclass(eq=False)
 class Load:
     chunks: collections.deque[_Chunk]
     pinned: Key | None
+    patience: Patience
     placed: int = 0  # Pages that have arrived. They arrive in order.
     failed: bool = False  # The page after those could not be read.
 
@@ -43,10 +59,17 @@ class Load:
 
 class Loader:
     def __init__(
-        self, device: Device, disk: Disk | None, rates: Rates, clock: Clock, stats: Stats
+        self,
+        device: Device,
+        disk: Disk | None,
+        remote: Remote | None,
+        rates: Rates,
+        clock: Clock,
+        stats: Stats,
     ) -> None:
         self._device = device
         self._disk = disk
+        self._remote = remote
         self._rates = rates
         self._clock = clock
         self._stats = stats
@@ -60,17 +83,20 @@ class Loader:
     def busy(self) -> bool:
         return bool(self._loads or self._abandoned)
 
-    def start(self, sources: Sequence[HostPage | Wanted], targets: Sequence[int]) -> Load:
+    def start(
+        self, sources: Sequence[HostPage | Wanted], targets: Sequence[int], patience: Patience
+    ) -> Load:
         """Starts filling `targets`, which the caller keeps until it is done or abandoned."""
         chunks: collections.deque[_Chunk] = collections.deque()
         pairs = zip(sources, targets, strict=True)
-        for _, run in itertools.groupby(pairs, lambda pair: isinstance(pair[0], Wanted)):
+        for _, run in itertools.groupby(pairs, lambda pair: getattr(pair[0], "root", None)):
             for batch in itertools.batched(run, self._device.capacity.transfer_pages):
                 wanted = [source for source, _ in batch if isinstance(source, Wanted)]
                 data = [source for source, _ in batch if not isinstance(source, Wanted)]
                 chunks.append(_Chunk([target for _, target in batch], wanted, data))
-        last = next((chunk.wanted[-1].key for chunk in reversed(chunks) if chunk.wanted), None)
-        load = Load(chunks, last)
+        on_disk = [chunk for chunk in chunks if chunk.wanted and not chunk.is_remote]
+        last = on_disk[-1].wanted[-1].key if on_disk else None
+        load = Load(chunks, last, patience)
         if self._disk and last:
             self._disk.pin(last)
         self._loads.append(load)
@@ -110,7 +136,9 @@ class Loader:
         for index, chunk in enumerate(load.chunks):
             if chunk.staged:
                 continue
-            if self._staged + len(self._abandoned) >= _MAX_STAGED or not self._collect(chunk):
+            if self._staged + len(self._abandoned) >= _MAX_STAGED:
+                return
+            if not self._collect(chunk) and not self._gives_up(load, chunk):
                 return
             if len(chunk.data) < len(chunk.targets):
                 self._fail(load, index)
@@ -118,10 +146,25 @@ class Loader:
             self._stage(chunk)
 
     def _read(self, chunk: _Chunk) -> None:
-        assert self._disk is not None
-        jobs = itertools.batched(chunk.wanted, max(_JOB_BYTES // self._page_bytes, 1))
-        chunk.reads = [(len(job), self._disk.read(job)) for job in jobs]
+        size = 1 if chunk.is_remote else max(_JOB_BYTES // self._page_bytes, 1)
+        tier, jobs = self._tier(chunk), itertools.batched(chunk.wanted, size)
+        chunk.reads = [(len(job), tier.read(job)) for job in jobs]
+        chunk.asked = self._clock.monotonic()
         self._reading += len(chunk.wanted)
+
+    def _tier(self, chunk: _Chunk) -> Disk | Remote:
+        tier = self._remote if chunk.is_remote else self._disk
+        assert tier is not None
+        return tier
+
+    def _gives_up(self, load: Load, chunk: _Chunk) -> bool:
+        if not (self._remote and chunk.is_remote):
+            return False
+        heard = max(chunk.asked, self._remote.last_read)
+        if self._clock.monotonic() < min(heard + load.patience.silence, load.patience.deadline):
+            return False
+        self._remote.give_up()
+        return True
 
     def _collect(self, chunk: _Chunk) -> bool:
         """Whether the chunk's data is in memory, as far as it is sound."""
@@ -132,7 +175,7 @@ class Loader:
         for count, future in chunk.reads:
             pages = future.result()
             chunk.data += pages
-            self._stats.bytes_read += len(pages) * self._page_bytes
+            self._stats.bytes_read += 0 if chunk.is_remote else len(pages) * self._page_bytes
             if len(pages) < count:
                 break
         chunk.reads = []
@@ -148,9 +191,8 @@ class Loader:
 
     def _fail(self, load: Load, index: int) -> None:
         """Ends a load with the sound pages of one of its chunks."""
-        assert self._disk is not None
         chunk = load.chunks[index]
-        self._disk.report(chunk.wanted[len(chunk.data)])
+        self._tier(chunk).report(chunk.wanted[len(chunk.data)])
         load.failed = True
         self._discard(load, keep=index + bool(chunk.data))
         if chunk.data:

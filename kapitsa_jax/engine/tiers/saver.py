@@ -1,4 +1,4 @@
-"""Copies down: from the device to host memory, and from either to disk.
+"""Copies down: from the device to host memory, and from either to disk and the shared tier.
 
 A copy pins nothing. It looks each page up as it gets to it, and gives up if one is gone, so it
 can never stand between a request and memory. Each is a generator that yields while it waits.
@@ -18,14 +18,16 @@ from kapitsa_jax.cache.placement import STRIDE
 from kapitsa_jax.cache.tree import Tree
 from kapitsa_jax.engine.device import Device, HostPage
 from kapitsa_jax.engine.stats import Stats
-from kapitsa_jax.engine.tiers.disk import Disk
+from kapitsa_jax.engine.tiers.disk import Disk, Wanted
 from kapitsa_jax.engine.tiers.keeper import Write
+from kapitsa_jax.engine.tiers.remote import Remote
 from kapitsa_jax.store.files import Clock
 from kapitsa_jax.store.format import Entry
 
 SETTLE_SECONDS = 5.0  # How long a checkpoint waits for the next turn to supersede it.
 _WRITE_BYTES = 128 << 20  # Of blocks in the one write that is queued at a time.
 _MAX_DOWNLOADS = 2
+_UPLOAD_PAGES = 32  # Held in host memory for the shared tier at a time.
 
 type _Task[T] = Generator[None, None, T]
 
@@ -37,6 +39,7 @@ class Saver:
         index: Index,
         host_pages: int,
         disk: Disk | None,
+        remote: Remote | None,
         clock: Clock,
         stats: Stats,
     ) -> None:
@@ -46,11 +49,13 @@ class Saver:
         self._index = index
         self._host_pages = host_pages
         self._disk = disk
+        self._remote = remote
         self._clock = clock
         self._stats = stats
         # A key stays in its queue until its copy has ended, well or badly.
         self._for_host: collections.OrderedDict[Key, None] = collections.OrderedDict()
         self._for_disk: collections.OrderedDict[Key, float] = collections.OrderedDict()  # Due.
+        self._for_remote: collections.OrderedDict[Key, float] = collections.OrderedDict()
         self._insisted: set[Key] = set()  # To be copied even if superseded.
         self._tasks: dict[str, _Task[None]] = {}
         self._downloads: list[Future[list[HostPage]]] = []
@@ -61,23 +66,29 @@ class Saver:
 
     def due_in(self) -> float | None:
         """Seconds until the next write is due."""
-        due = next(iter(self._for_disk.values()), None)
-        return None if due is None else max(due - self._clock.monotonic(), 0.0)
+        dues = [next(iter(queue.values())) for queue in (self._for_disk, self._for_remote) if queue]
+        return max(min(dues) - self._clock.monotonic(), 0.0) if dues else None
 
     def note(self, checkpoint: Checkpoint[Any]) -> None:
         """Has a checkpoint written once it has settled, if it is still worth that."""
-        if self._disk and not self._has(self._disk.tree, checkpoint):
-            self._for_disk.setdefault(checkpoint.key, self._clock.monotonic() + SETTLE_SECONDS)
+        for tier, queue in ((self._disk, self._for_disk), (self._remote, self._for_remote)):
+            if tier and not self._has(tier.tree, checkpoint):
+                queue.setdefault(checkpoint.key, self._clock.monotonic() + SETTLE_SECONDS)
 
     def write_first(self, checkpoint: Checkpoint[Any], insist: bool = False) -> None:
+        """Has a checkpoint written next. The shared tier gets only those that were noted."""
         if self._disk:
-            self._for_disk[checkpoint.key] = 0.0
-            self._for_disk.move_to_end(checkpoint.key, last=False)
+            _put_first(self._for_disk, checkpoint.key)
             if insist:
                 self._insisted.add(checkpoint.key)
+        if checkpoint.key in self._for_remote:
+            _put_first(self._for_remote, checkpoint.key)
 
     def is_unsaved(self, checkpoint: Checkpoint[int]) -> bool:
-        """Whether a copy is yet to be made that evicting this from the device would prevent."""
+        """Whether a copy is yet to be made that evicting this from the device would prevent.
+
+        The shared tier does not count, so that no request ever waits for a write to it.
+        """
         host = self._index.host
         if host and self._has(host, checkpoint):
             return False
@@ -99,7 +110,7 @@ class Saver:
     def poll(self) -> bool:
         """Moves the copies on. Returns whether one ended."""
         ended = False
-        while self._advance("host") | self._advance("disk"):
+        while self._advance("host") | self._advance("disk") | self._advance("remote"):
             ended = True
         return ended
 
@@ -107,8 +118,10 @@ class Saver:
         if tier not in self._tasks:
             if tier == "host" and self._for_host:
                 self._tasks[tier] = self._to_host(next(iter(self._for_host)))
-            elif tier == "disk" and self.due_in() == 0.0:
+            elif tier == "disk" and self._is_due(self._for_disk):
                 self._tasks[tier] = self._to_disk(next(iter(self._for_disk)))
+            elif tier == "remote" and self._is_due(self._for_remote):
+                self._tasks[tier] = self._to_remote(next(iter(self._for_remote)))
             else:
                 return False
         try:
@@ -117,6 +130,13 @@ class Saver:
             del self._tasks[tier]
             return True
         return False
+
+    def _is_due(self, queue: collections.OrderedDict[Key, float]) -> bool:
+        return bool(queue) and next(iter(queue.values())) <= self._clock.monotonic()
+
+    def _in_memory(self, key: Key) -> Checkpoint[Any] | None:
+        trees: list[Tree[Any] | None] = [self._index.device, self._index.host]
+        return next((t.checkpoints[key] for t in trees if t and key in t.checkpoints), None)
 
     def _has(self, tree: Tree[Any], checkpoint: Checkpoint[Any]) -> bool:
         if not checkpoint.snapshot:
@@ -187,8 +207,7 @@ class Saver:
 
     def _to_disk(self, key: Key) -> _Task[None]:
         assert self._disk is not None
-        trees: list[Tree[Any] | None] = [self._index.device, self._index.host]
-        checkpoint = next((t.checkpoints[key] for t in trees if t and key in t.checkpoints), None)
+        checkpoint = self._in_memory(key)
         if checkpoint and self._wants(self._disk.tree, checkpoint):
             yield from self._copy_to_disk(self._disk, checkpoint.block.prefix(), checkpoint.usage)
         del self._for_disk[key]
@@ -215,6 +234,31 @@ class Saver:
                 return
             start = end
 
+    def _to_remote(self, key: Key) -> _Task[None]:
+        remote, checkpoint = self._remote, self._in_memory(key)
+        if remote and checkpoint and self._wants(remote.tree, checkpoint):
+            copied = remote.takes_writes and (yield from self._copy_to_remote(remote, checkpoint))
+            self._stats.remote_skipped_writes += not copied
+        del self._for_remote[key]
+
+    def _copy_to_remote(self, remote: Remote, checkpoint: Checkpoint[Any]) -> _Task[bool]:
+        """Writes what the bucket lacks, which may be early blocks that have expired."""
+        prefix = checkpoint.block.prefix()
+        unseen = remote.unseen(prefix)
+        lacking = yield from _wait(remote.lacking(unseen))
+        if lacking is None:
+            return False
+        # Lookups ask for the last page, so it goes once all the others are there.
+        for batch in (*itertools.batched(lacking[:-1], _UPLOAD_PAGES), lacking[-1:]):
+            pages = yield from self._gather(batch)
+            if pages is None:
+                return False
+            for written in list(map(remote.write, batch, pages)):
+                if not (yield from _wait(written)):
+                    return False
+        remote.record(prefix, unseen, checkpoint.usage.anchor)
+        return True
+
     def _entry(self, prefix: Prefix, depth: int, has_snapshot: bool, usage: Usage) -> Entry:
         last = prefix.keys[depth - 1]
         return Entry(
@@ -230,17 +274,20 @@ class Saver:
 
     def _fetch(self, keys: Sequence[Key], snapshot: Key | None) -> _Task[list[HostPage] | None]:
         """Blocks, then the snapshot at a key, in host memory. None if one has been evicted."""
-        wanted: list[tuple[Key, int | None]] = [(key, None) for key in keys]
+        wanted = [Wanted(key) for key in keys]
         if snapshot:
-            wanted += [(snapshot, page) for page in range(self._capacity.snapshot_pages)]
+            wanted += [Wanted(snapshot, page) for page in range(self._capacity.snapshot_pages)]
+        return self._gather(wanted)
+
+    def _gather(self, wanted: Sequence[Wanted]) -> _Task[list[HostPage] | None]:
         host = self._index.host
-        found = [_page(host, *item) if host else None for item in wanted]
+        found = [_page(host, item) if host else None for item in wanted]
         missing = [item for item, page in zip(wanted, found, strict=True) if page is None]
         futures = []
         for batch in itertools.batched(missing, self._capacity.transfer_pages):
             while not self._may_download():
                 yield
-            pages = [_page(self._index.device, *item) for item in batch]
+            pages = [_page(self._index.device, item) for item in batch]
             if None in pages:
                 return None
             futures.append(self._device.download([page for page in pages if page is not None]))
@@ -257,7 +304,13 @@ class Saver:
         return len(self._downloads) < _MAX_DOWNLOADS
 
 
-def _page[P](tree: Tree[P], key: Key, snapshot_page: int | None) -> P | None:
+def _put_first(queue: collections.OrderedDict[Key, float], key: Key) -> None:
+    queue[key] = 0.0
+    queue.move_to_end(key, last=False)
+
+
+def _page[P](tree: Tree[P], wanted: Wanted) -> P | None:
+    key, snapshot_page = wanted.key, wanted.snapshot_page
     if snapshot_page is None:
         return tree.blocks[key].page if key in tree.blocks else None
     return tree.checkpoints[key].snapshot[snapshot_page] if key in tree.checkpoints else None
