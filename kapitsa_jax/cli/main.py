@@ -19,6 +19,9 @@ from kapitsa_jax.errors import StartupError
 
 _COMMANDS = {
     "serve": "Serve a model over HTTP.",
+    "eval": "Generate and score over a JSON Lines file.",
+    "verify": "Test that no bit changes, on this model and device.",
+    "diff": "Compare two saved snapshots.",
     "bench": "Time prefill, decode and each cache tier.",
     "cache": "Look at or clear the cache on disk.",
     "train_drafter": "Distil a drafter for a model from conversations.",

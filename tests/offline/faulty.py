@@ -13,10 +13,7 @@ class _Nudged:
         self._step = step
 
     def results(self):
-        tokens = [result.token for result in self._step.results()]
-        return [
-            Result(dataclasses.replace(t, logprob=math.nextafter(t.logprob, 1))) for t in tokens
-        ]
+        return [Result(_nudge(result.token)) for result in self._step.results()]
 
 
 class OffInACrowd(StandIn):
@@ -39,3 +36,17 @@ class OffWhenRestored(StandIn):
     def decode(self, rows):
         step = super().decode(rows)
         return _Nudged(step) if self.restored else step
+
+
+class OffWhenSpeculating(StandIn):
+    def speculate(self, runs):
+        step = super().speculate(runs)
+        results = step.results()
+        step.results = lambda: [
+            dataclasses.replace(r, more=tuple(map(_nudge, r.more))) for r in results
+        ]
+        return step
+
+
+def _nudge(token):
+    return token and dataclasses.replace(token, logprob=math.nextafter(token.logprob, 1))

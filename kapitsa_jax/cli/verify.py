@@ -1,0 +1,72 @@
+"""Usage: kapitsa verify --model=MODEL [FLAGS]
+
+Tests the promise on this model and device: the same requests run cold, warm, from each lower tier,
+in a crowd, paused and speculated, and every bit must be the same. The exit status is 1 if one
+differs, or if a way could not be tried. Its cache is a temporary folder, made inside --cache_dir
+if that flag is given. Without --drafter it takes mtp if the model has it, or else ngram.
+"""
+
+import dataclasses
+import signal
+import sys
+from pathlib import Path
+
+from absl import flags
+
+from kapitsa_jax.chat.model import load_chat_model
+from kapitsa_jax.cli import engine_flags
+from kapitsa_jax.engine.options import ModelOptions
+from kapitsa_jax.engine.worker import open_model
+from kapitsa_jax.errors import SnapshotError, StartupError
+from kapitsa_jax.library.model import Model
+from kapitsa_jax.models.checkpoint import Checkpoint
+from kapitsa_jax.models.drafters.loading import MTP, has_mtp
+from kapitsa_jax.models.source import find_source
+from kapitsa_jax.offline.verify import HEADER, Verifier
+
+for _name in (
+    *(field.name for field in dataclasses.fields(ModelOptions)),
+    *("host_cache_gib", "disk_cache_gib"),
+):
+    flags.declare_key_flag(_name)
+_PROMPT_TOKENS = flags.DEFINE_integer(
+    "prompt_tokens", None, "The prompt's length. Default: 300 on a CPU, else 5000.", lower_bound=160
+)
+_REPLY_TOKENS = flags.DEFINE_integer("reply_tokens", 48, "Each reply's length.", lower_bound=16)
+_SAVE_SNAPSHOT = flags.DEFINE_string(
+    "save_snapshot", None, "A new folder for the state after the prompt, for kapitsa diff."
+)
+
+
+def main(arguments: list[str]) -> None:
+    if arguments:
+        raise StartupError(f"kapitsa verify takes only flags, and {arguments[0]} is not one.")
+    options, folder = engine_flags.model_options(), _SAVE_SNAPSHOT.value
+    if folder and Path(folder).expanduser().exists():
+        raise StartupError(f"{folder} exists already.")
+    source = find_source(options.model, options.revision)
+    chat = load_chat_model(source)
+    if options.drafter is None:  # Some devices would have none.
+        checkpoint = Checkpoint(source.folder) if source.folder else None
+        options = dataclasses.replace(
+            options, drafter=MTP if has_mtp(source, checkpoint) else "ngram"
+        )
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Runs the clean-up.
+    tiers = engine_flags.scratch_tiers()
+    with Model(source, chat, open_model(options, tiers, source)) as model:
+        verifier = Verifier(model.engine, tiers, _PROMPT_TOKENS.value, _REPLY_TOKENS.value)
+        print(f"{model.name}; {model.origin['device']}; {verifier.description}\n\n{HEADER}")
+        rows = []
+        for row in verifier.rows():
+            print(row, flush=True)
+            rows.append(row)
+        if folder:
+            try:
+                model.prefill(verifier.prompt).save(folder)
+            except SnapshotError as error:
+                raise StartupError(str(error)) from error
+    if differing := [row.way for row in rows if row.verdict == "DIFFER"]:
+        sys.exit(f"kapitsa: The promise does not hold here: {', '.join(differing)}.")
+    if untried := [row.way for row in rows if row.verdict == "UNTRIED"]:
+        sys.exit(f"kapitsa: No bit differed, but these could not be tried: {', '.join(untried)}.")
+    print("\nThe promise holds here.")

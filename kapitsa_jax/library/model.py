@@ -1,0 +1,255 @@
+"""A model in this process: batches of generation and scoring, and snapshots."""
+
+import contextlib
+import dataclasses
+import functools
+import gc
+import itertools
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from kapitsa_jax.chat.json_text import parse_json
+from kapitsa_jax.chat.model import ChatModel, load_chat_model
+from kapitsa_jax.engine.core import Engine
+from kapitsa_jax.engine.grammar import Grammars
+from kapitsa_jax.engine.options import ModelOptions, TierOptions
+from kapitsa_jax.engine.requests import Tokens
+from kapitsa_jax.engine.worker import open_model
+from kapitsa_jax.errors import RequestError, SnapshotError
+from kapitsa_jax.library import inputs
+from kapitsa_jax.library.batches import WINDOW, Batch
+from kapitsa_jax.library.completion import Completion, completions
+from kapitsa_jax.library.origin import describe_change, origin_of
+from kapitsa_jax.library.snapshot import Snapshot, checksum_of
+from kapitsa_jax.library.tasks import Score, Task, generating, scoring
+from kapitsa_jax.models.source import Source, find_source
+from kapitsa_jax.server.errors import ApiError
+from kapitsa_jax.server.fields import Fields
+from pallas_kernels import GRID
+
+if TYPE_CHECKING:
+    from kapitsa_jax.library.layout import Layout
+    from kapitsa_jax.library.pure import Pure
+    from kapitsa_jax.models.step import Params
+
+# Text, token ids, or messages as OpenAI writes them.
+type Prompt = str | Sequence[int] | np.ndarray | Sequence[Mapping[str, Any]]
+type Continuation = str | Sequence[int] | np.ndarray
+type Location = str | os.PathLike[str]
+
+_TEMPLATE_FIELDS = {
+    *("tools", "reasoning_effort", "chat_template_kwargs"),
+    *("add_generation_prompt", "continue_final_message", "add_special_tokens"),
+}
+_GENERATION_FIELDS = _TEMPLATE_FIELDS | {
+    *("temperature", "top_k", "top_p", "min_p", "logit_bias", "top_logprobs", "n", "stop"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "ignore_eos"),
+    *("tool_choice", "parallel_tool_calls", "response_format"),
+}
+
+
+def load(
+    model: Location,
+    *,
+    chat_template: Location | None = None,
+    cache_dir: Location | None = None,
+    disk_cache_gib: float = TierOptions.disk_cache_gib,
+    host_cache_gib: float = 0.0,
+    **options: Any,
+) -> "Model":
+    """Loads a folder, a hub id or a preset. `options` are those of `ModelOptions`."""
+    chosen = ModelOptions(model=os.fspath(model), **options)
+    tiers = TierOptions(
+        cache_dir=None if cache_dir is None else Path(cache_dir),
+        disk_cache_gib=disk_cache_gib,
+        host_cache_gib=host_cache_gib,
+    )
+    source = find_source(chosen.model, chosen.revision)
+    chat = load_chat_model(source, None if chat_template is None else Path(chat_template))
+    engine = open_model(chosen, tiers, source)
+    gc.unfreeze()  # Start-up froze the caller's objects too, and this process is theirs.
+    return Model(source, chat, engine)
+
+
+class Model:
+    """One thread at a time may use it."""
+
+    def __init__(self, source: Source, chat: ChatModel, engine: Engine) -> None:
+        self.name = source.name
+        self.origin = origin_of(source, engine)
+        self.max_context = engine.capacity.max_context
+        self.chat, self.engine = chat, engine
+        self._grammars = functools.cache(lambda: Grammars(chat.vocabulary()))
+        chat.tokenizer.limit = max(chat.tokenizer.limit, 2 * self.max_context)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Saves the cache if it has a folder. Device memory goes with the last reference."""
+        self.engine.close()
+
+    def encode(self, prompt: Prompt, **fields: Any) -> list[int]:
+        """The tokens that the model would be given."""
+        _check_fields(fields, _TEMPLATE_FIELDS)
+        with _naming("prompt"):
+            return inputs.read_tokens(self.chat, _body(prompt, fields)).tolist()
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return self.chat.tokenizer.decode(map(int, tokens))
+
+    def generate(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        after: Snapshot | None = None,
+        max_tokens: int | None = inputs.DEFAULT_MAX_TOKENS,
+        seed: int | Sequence[int] = 0,
+        **fields: Any,
+    ) -> list[Completion]:
+        """Gives `n` replies for each prompt, greedy unless `fields` has a temperature."""
+        _check_fields(fields, _GENERATION_FIELDS)
+        given = _listed(prompts)
+        seeds = np.array(seed, object).tolist() if np.ndim(seed) else [seed] * len(given)
+        if len(seeds) != len(given):
+            raise RequestError(f"There are {len(seeds)} seeds for {len(given)} prompts.")
+        defaults = dataclasses.replace(self.chat.sampling, temperature=0.0)
+        fields |= {"max_tokens": max_tokens, "logprobs": True}
+        head = self._head(after)
+
+        def plan(index: int) -> Task[list[Completion]]:
+            with _naming(f"prompts[{index}]"):
+                body = _body(given[index], fields | {"seed": seeds[index]})
+                job = inputs.read_job(self.chat, body, defaults, head)
+                return generating(self.chat, self.engine.capacity, job).then(completions)
+
+        results = self.run(range(len(given)), plan, transient=False, window=len(given))
+        return list(itertools.chain.from_iterable(results))
+
+    def score(
+        self,
+        pairs: Iterable[tuple[Prompt, Continuation]],
+        *,
+        after: Snapshot | None = None,
+        **fields: Any,
+    ) -> list[Score]:
+        """Gives the log-likelihood of each continuation after its prompt."""
+        _check_fields(fields, _TEMPLATE_FIELDS)
+        given, head = [(_plain(prompt), _plain(rest)) for prompt, rest in pairs], self._head(after)
+        runs = itertools.groupby(range(len(given)), lambda index: given[index][0])
+        groups = [list(indices) for _, indices in runs]
+
+        def plan(group: list[int]) -> Task[list[Score]]:
+            with _naming(f"pairs[{group[0]}]"):
+                body, endings = _body(given[group[0]][0], fields), [given[i][1] for i in group]
+                tokenised = inputs.read_pairs(self.chat, body, endings, head)
+                return scoring(self.engine.capacity, tokenised)
+
+        results = self.run(groups, plan, transient=len(groups) > 1, window=len(groups))
+        return list(itertools.chain.from_iterable(results))
+
+    def prefill(self, prompt: Prompt, *, after: Snapshot | None = None, **fields: Any) -> Snapshot:
+        """Gives the state after a prompt. Its bits depend on the tokens alone."""
+        _check_fields(fields, _TEMPLATE_FIELDS)
+        with _naming("prompt"):
+            tokens = inputs.read_tokens(self.chat, _body(prompt, fields), self._head(after))
+        blocks, fixed = self.engine.export(tokens)
+        position = (len(tokens) - 1) // GRID * GRID
+        leaves, growing = self._layout.leaves(blocks, len(tokens), fixed), self._layout.growing
+        checksum = checksum_of(tokens, position, leaves)
+        return Snapshot(tokens, position, leaves, growing, dict(self.origin), checksum)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Puts a snapshot into the cache, where any prompt that starts with it will find it."""
+        if snapshot.origin["namespace"] != self.origin["namespace"]:
+            change = describe_change(dict(snapshot.origin), self.origin)
+            raise SnapshotError(f"The snapshot was made {change}. Prefill its tokens again.")
+        if not snapshot.intact:  # It would be served to every prompt with these tokens.
+            raise SnapshotError("The snapshot was changed or damaged after its model made it.")
+        layout, leaves, position = self._layout, snapshot.leaves, snapshot.position
+        if position and not self.engine.holds(snapshot.tokens[:position]):
+            blocks = layout.blocks(leaves, position // GRID)
+            self.engine.adopt(snapshot.tokens[:position], blocks, layout.snapshot(leaves))
+
+    @property
+    def params(self) -> "Params":
+        return self._runner.params
+
+    def pure(self, sequences: int = 1, context: int = 1024) -> "Pure":
+        """The model as pure functions, over a state for so many sequences of so many tokens."""
+        from kapitsa_jax.library.pure import Pure
+
+        plan = self._runner.plan
+        return Pure(plan.config, plan.form, plan.dtype, sequences, context)
+
+    def run[I, T](
+        self,
+        items: Iterable[I],
+        plan: Callable[[I], Task[T]],
+        transient: bool,
+        window: int = WINDOW,
+    ) -> Iterator[T]:
+        return Batch(self.engine, self._grammars, transient).run(items, plan, window)
+
+    @property
+    def _runner(self) -> Any:
+        return self.engine.device
+
+    @functools.cached_property
+    def _layout(self) -> "Layout":
+        from kapitsa_jax.library.layout import Layout
+
+        return Layout(self._runner.plan.config, self._runner.plan.dtype)
+
+    def _head(self, snapshot: Snapshot | None) -> Tokens | None:
+        if snapshot is None:
+            return None
+        self.restore(snapshot)
+        return snapshot.tokens
+
+
+def _check_fields(fields: Mapping[str, Any], known: set[str]) -> None:
+    if unknown := fields.keys() - known:
+        raise TypeError(f"Unknown keyword {min(unknown)!r}. Known are {', '.join(sorted(known))}.")
+
+
+def _listed(prompts: Iterable[Prompt]) -> list[Prompt]:
+    given = [] if isinstance(prompts, str) else list(prompts)
+    if isinstance(prompts, str) or any(isinstance(p, Mapping | int | np.integer) for p in given):
+        raise TypeError("Give a list of prompts: put a single one in brackets.")
+    return given
+
+
+def _plain(value: Any) -> Any:
+    """The value as it would come out of JSON: lists for arrays and tuples, and text for keys."""
+    if isinstance(value, str):
+        return value.encode(errors="replace").decode()
+    return parse_json(json.dumps(value, default=_from_array))
+
+
+def _from_array(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"A {type(value).__name__} is no prompt, token id or JSON value.")
+    return value.tolist()
+
+
+def _body(prompt: Prompt, fields: Mapping[str, Any]) -> Fields:
+    given = _plain(prompt)
+    is_chat = isinstance(given, list) and any(isinstance(item, dict) for item in given)
+    return Fields(_plain(fields) | {"messages" if is_chat else "prompt": given})
+
+
+@contextlib.contextmanager
+def _naming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except (ApiError, RequestError) as error:
+        raise RequestError(f"{place}: {error}", error.code) from None

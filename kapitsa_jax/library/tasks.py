@@ -1,0 +1,106 @@
+"""What a batch is made of: a few requests that give one result together."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from kapitsa_jax.chat.jobs import Job, Replies
+from kapitsa_jax.chat.model import ChatModel
+from kapitsa_jax.engine.checks import check_request
+from kapitsa_jax.engine.device import Capacity
+from kapitsa_jax.engine.images import Image
+from kapitsa_jax.engine.requests import Output, Request, Sampling, Token, Tokens
+from kapitsa_jax.errors import RequestError
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Task[T]:
+    requests: Sequence[Request]
+    # Takes an output of the request at an index, and says whether that request is over.
+    take: Callable[[int, Output], bool]
+    result: Callable[[], T]
+    grammar: str | None = None
+    # Gives the result in place of `result` if the grammar fails on the way. None raises.
+    failed: Callable[[RequestError], T] | None = None
+
+    def then[U](self, function: Callable[[T], U]) -> "Task[U]":
+        result = self.result
+        return Task(self.requests, self.take, lambda: function(result()), self.grammar)
+
+
+@dataclasses.dataclass(frozen=True)
+class Score:
+    """How likely a continuation is."""
+
+    tokens: tuple[int, ...]
+    logprobs: tuple[float, ...]
+    greedy: bool  # Whether each token was the likeliest at its place.
+
+    @property
+    def logprob(self) -> float:
+        return math.fsum(self.logprobs)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pair:
+    context: Tokens
+    continuation: Tokens
+    images: tuple[Image, ...] = ()  # In the context. Pairs that are scored together have the same.
+
+
+def done[T](result: T) -> Task[T]:
+    return Task((), lambda *_: True, lambda: result)
+
+
+def generating(model: ChatModel, capacity: Capacity, job: Job) -> Task[Replies]:
+    requests, replies = job.requests(model, capacity), Replies(job, model)
+
+    def take(index: int, output: Output) -> bool:
+        reply = replies.replies[index]
+        reply.take(output)
+        return reply.finish is not None
+
+    return Task(requests, take, lambda: replies, job.grammar)
+
+
+def scoring(capacity: Capacity, pairs: Sequence[Pair]) -> Task[list[Score]]:
+    """Continuations that differ only in their last token share one pass."""
+    passes: dict[tuple[bytes, int], list[int]] = {}
+    for index, pair in enumerate(pairs):
+        if len(pair.continuation) == 0:
+            raise RequestError("A continuation has no tokens.")
+        fed = pair.context.tobytes() + pair.continuation[:-1].tobytes()
+        passes.setdefault((fed, len(pair.context)), []).append(index)
+    groups, scores = list(passes.values()), {}
+    requests = [
+        Request(
+            id=0,
+            prompt=np.frombuffer(fed, np.int32),
+            max_tokens=0,
+            sampling=Sampling(top_logprobs=1),
+            images=pairs[group[0]].images,
+            score_from=start,
+            candidates=tuple(int(pairs[index].continuation[-1]) for index in group),
+        )
+        for (fed, start), group in passes.items()
+    ]
+    for request in requests:
+        check_request(request, capacity)
+
+    def take(index: int, output: Output) -> bool:
+        shared = len(output.scores) - len(groups[index])
+        for place, last in zip(groups[index], output.scores[shared:], strict=True):
+            scores[place] = _score([*output.scores[:shared], last])
+        return True
+
+    return Task(requests, take, lambda: [scores[place] for place in sorted(scores)])
+
+
+def _score(tokens: Sequence[Token]) -> Score:
+    return Score(
+        tuple(token.id for token in tokens),
+        tuple(token.logprob for token in tokens),
+        all(token.id in dict(token.top) for token in tokens),
+    )

@@ -1,0 +1,1 @@
+"""`kapitsa eval`: from a file of requests to a file of results."""

@@ -1,0 +1,187 @@
+"""From a line of input to a task whose result is its line of output."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import math
+from typing import Any
+
+from kapitsa_jax.engine.requests import Sampling
+from kapitsa_jax.errors import RequestError
+from kapitsa_jax.library import inputs
+from kapitsa_jax.library.completion import Completion, completions
+from kapitsa_jax.library.model import Model
+from kapitsa_jax.library.tasks import Score, Task, done, generating, scoring
+from kapitsa_jax.offline.evaluation import openai_batch
+from kapitsa_jax.offline.jsonl import Line
+from kapitsa_jax.server.errors import ApiError, as_api_error
+from kapitsa_jax.server.fields import Fields
+from kapitsa_jax.server.openai_common import finite
+
+type Json = dict[str, Any]
+
+MAX_CHOICES = 256
+_LARGEST_EXPONENT = 700.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Defaults:
+    """For lines that do not say."""
+
+    seed: int = 0
+    temperature: float = 0.0
+    max_tokens: int | None = None
+
+
+class Planner:
+    """Any thread may use it. A result depends on its line's content, never on its place."""
+
+    def __init__(self, model: Model, defaults: Defaults, fingerprint: str) -> None:
+        self._chat, self._capacity = model.chat, model.engine.capacity
+        self._defaults = defaults
+        self._sampling: Sampling = dataclasses.replace(
+            model.chat.sampling, temperature=defaults.temperature
+        )
+        self._stamp = {"model": model.name, "fingerprint": fingerprint}
+
+    def plan(self, line: Line, is_batch: bool) -> Task[Json]:
+        """`is_batch` gives the form of the result for a line that cannot be read."""
+        is_batch = openai_batch.is_request(line.value) if line.value else is_batch
+        names = {key: line.value.get(key) for key in ("id", "custom_id")}
+        failed = functools.partial(self._failure, Line(line.number, names), is_batch)
+        try:
+            if line.error:
+                raise RequestError(line.error)
+            task = self._batch(line.value) if is_batch else self._own(line.value)
+        except (ApiError, RequestError) as error:
+            return done(failed(error))
+        return dataclasses.replace(task, failed=failed)
+
+    def _failure(self, line: Line, is_batch: bool, cause: Exception) -> Json:
+        error = as_api_error(cause)
+        if is_batch:
+            return openai_batch.failure(line, self._digest(line.value), error)
+        fields = {"line": line.number, "message": str(error), "code": error.code}
+        return {"id": line.value.get("id"), "error": fields}
+
+    def _batch(self, value: Json) -> Task[Json]:
+        line = Fields(value)
+        id, fingerprint = line.string("custom_id"), self._stamp["fingerprint"]
+        body = self._filled(line.object("body", required=True), value, self._defaults.max_tokens)
+        job, answer = openai_batch.read(self._chat, line, body, self._sampling)
+        result = functools.partial(
+            openai_batch.success, id, self._digest(value), fingerprint, answer
+        )
+        return generating(self._chat, self._capacity, job).then(result)
+
+    def _own(self, value: Json) -> Task[Json]:
+        body = Fields(value)
+        if "continuation" in body and "choices" in body:
+            raise RequestError("Give either continuation or choices.")
+        if "continuation" in body:
+            task = self._continuation(body)
+        elif "choices" in body:
+            task = self._choices(body)
+        elif "prompt" in body or "messages" in body:
+            task = self._generation(body)
+        elif "text" in body:
+            task = self._perplexity(body)
+        else:
+            raise RequestError("The line has none of prompt, messages, text and custom_id.")
+        id = value.get("id")
+        return task.then(lambda result: {"id": id, **result, **self._stamp})
+
+    def _generation(self, given: Fields) -> Task[Json]:
+        limit = self._defaults.max_tokens
+        body = self._filled(given, given.values, limit or inputs.DEFAULT_MAX_TOKENS)
+        job = inputs.read_job(self._chat, body, self._sampling)
+        detailed, several, sampling = body.boolean("logprobs"), "n" in body, job.settings.sampling
+        used = {"temperature": sampling.temperature, "seed": sampling.seed}
+
+        def result(found: list[Completion]) -> Json:
+            replies = [_reply(completion, detailed) for completion in found]
+            whole = {"replies": replies} if several else replies[0]
+            return {**whole, "prompt_tokens": found[0].prompt_tokens, **used}
+
+        return generating(self._chat, self._capacity, job).then(completions).then(result)
+
+    def _continuation(self, body: Fields) -> Task[Json]:
+        pairs = inputs.read_pairs(self._chat, body, [body.get("continuation")])
+        detailed = body.boolean("logprobs")
+        return scoring(self._capacity, pairs).then(lambda scores: _score(scores[0], detailed))
+
+    def _choices(self, body: Fields) -> Task[Json]:
+        choices, detailed = body.array("choices"), body.boolean("logprobs")
+        if not 1 <= len(choices) <= MAX_CHOICES:
+            body.fail("choices", f"must have 1 to {MAX_CHOICES} entries")
+        answer = body.integer("answer", 0, len(choices) - 1, None)
+        pairs = inputs.read_pairs(self._chat, body, choices)
+        # As in lm-eval, the space that sets a choice off is no part of its length.
+        lengths = [len(c.removeprefix(" ") or c) if isinstance(c, str) else len(c) for c in choices]
+
+        def result(scores: list[Score]) -> Json:
+            entries = [_score(score, detailed) for score in scores]
+            totals = [entry["logprob"] for entry in entries]
+            means = [total / length for total, length in zip(totals, lengths, strict=True)]
+            pick, by_length = totals.index(max(totals)), means.index(max(means))
+            found = {"choices": entries, "pick": pick, "pick_norm": by_length}
+            marks = {"correct": pick == answer, "correct_norm": by_length == answer}
+            return found if answer is None else found | marks
+
+        return scoring(self._capacity, pairs).then(result)
+
+    def _perplexity(self, body: Fields) -> Task[Json]:
+        text, detailed = body.string("text"), body.boolean("logprobs")
+        if not len(tokens := self._chat.tokenizer.encode(text)):
+            body.fail("text", "has no tokens")
+        start, size = inputs.start_of(self._chat), len(text.encode())
+
+        def result(windows: list[Score]) -> Json:
+            ids = tuple(id for window in windows for id in window.tokens)
+            logprobs = tuple(value for window in windows for value in window.logprobs)
+            found = _score(Score(ids, logprobs, all(window.greedy for window in windows)), detailed)
+            value = perplexity(found["logprob"], len(ids))
+            return {**found, "perplexity": value, "bytes": size, "windows": len(windows)}
+
+        pairs = inputs.rolling_pairs(start, tokens, self._capacity.max_context)
+        return scoring(self._capacity, pairs).then(result)
+
+    def _filled(self, body: Fields, line: Json, max_tokens: int | None) -> Fields:
+        seed = int(self._digest(line), 16) % 2**53  # The most that a JavaScript number holds.
+        defaults = {"seed": seed, "max_tokens": max_tokens}
+        return Fields(body.values | {k: v for k, v in defaults.items() if k not in body})
+
+    def _digest(self, line: Json) -> str:
+        content = json.dumps([self._defaults.seed, line], sort_keys=True)
+        return hashlib.sha256(content.encode()).hexdigest()[:24]
+
+
+def perplexity(logprob: float, tokens: int) -> float:
+    return math.exp(min(-logprob / tokens, _LARGEST_EXPONENT))
+
+
+def _score(score: Score, detailed: bool) -> Json:
+    logprobs = list(map(finite, score.logprobs))
+    found = {"logprob": math.fsum(logprobs), "tokens": len(logprobs), "greedy": score.greedy}
+    return found | {"token_ids": score.tokens, "logprobs": logprobs} if detailed else found
+
+
+def _reply(completion: Completion, detailed: bool) -> Json:
+    logprobs = list(map(finite, completion.logprobs))
+    optional = {
+        "reasoning": completion.reasoning,
+        "tool_calls": [{"name": name, "arguments": text} for name, text in completion.calls],
+        "token_ids": detailed and completion.tokens,
+        "logprobs": detailed and logprobs,
+        "top_logprobs": [
+            [(id, finite(value)) for id, value in top] for top in completion.top_logprobs if top
+        ],
+    }
+    return {
+        "text": completion.text,
+        **{key: value for key, value in optional.items() if value},
+        "finish_reason": completion.finish_reason,
+        "logprob": math.fsum(logprobs),
+        "tokens": len(logprobs),
+    }

@@ -1,0 +1,144 @@
+"""One run over a file: what it may resume, and then the rest."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import json
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import tqdm
+
+from kapitsa_jax.chat.model import ChatModel
+from kapitsa_jax.engine.options import ModelOptions
+from kapitsa_jax.errors import StartupError
+from kapitsa_jax.library.batches import WINDOW
+from kapitsa_jax.library.model import Model
+from kapitsa_jax.library.origin import describe_change
+from kapitsa_jax.offline.evaluation import openai_batch
+from kapitsa_jax.offline.evaluation.lines import Defaults, Planner
+from kapitsa_jax.offline.evaluation.results import Results, open_results
+from kapitsa_jax.offline.evaluation.summary import Summary
+from kapitsa_jax.offline.jsonl import Line, read_lines
+
+_TEXT_CACHE_BYTES = 2 << 20  # Enough for the system text that lines share.
+
+
+def evaluate(
+    opener: Callable[[ModelOptions], Model],
+    options: ModelOptions,
+    source: Path,
+    output: Path,
+    defaults: Defaults,
+    window: int = WINDOW,
+) -> Summary:
+    """All that can be refused without the model is refused before it loads."""
+    if output.exists() and source.exists() and output.samefile(source):
+        raise StartupError("--input and --output are the same file.")
+    survey, is_batch = _survey(source)
+    record: dict[str, Any] = {"input": survey, "defaults": dataclasses.asdict(defaults)}
+    with open_results(output) as results, contextlib.closing(read_lines(source)) as lines:
+        summary, earlier = Summary(), results.record
+        if earlier:
+            options = _resume(results, earlier, record, options)
+            _skip_done(results, lines, summary)
+        with opener(options) as model:
+            record |= {"origin": model.origin, "text": _text_digest(model.chat)}
+            if earlier:
+                _check_model(results, earlier, record)
+                _say(f"Resuming after {summary.lines:,} of {survey['lines']:,} lines.")
+            else:
+                used = dataclasses.replace(options, max_context=model.max_context)
+                results.begin(record | {"options": dataclasses.asdict(used)})
+            model.chat.tokenizer.limit_cache(_TEXT_CACHE_BYTES)
+            planner = Planner(model, defaults, _digest([model.origin["namespace"], record["text"]]))
+            plan = functools.partial(planner.plan, is_batch=is_batch)
+            with contextlib.closing(model.run(lines, plan, True, window)) as found:
+                _write(found, results, summary, survey["lines"])
+            stats = model.engine.stats
+            reused = stats.reused_device + stats.reused_host + stats.reused_disk
+            _say(f"Prompt tokens: {stats.tokens_computed:,} computed, {reused:,} reused.")
+    return summary
+
+
+def _survey(source: Path) -> tuple[dict[str, Any], bool]:
+    """What identifies the input, however it was saved, and whether it is one of OpenAI's."""
+    if source.exists() and not (source.is_file() or source.is_dir()):
+        raise StartupError(f"{source} is no regular file, and the input is read twice.")
+    whole, count, batched = hashlib.sha256(), 0, 0
+    for line in read_lines(source):
+        whole.update(json.dumps([line.value, line.error]).encode())
+        count += 1
+        batched += openai_batch.is_request(line.value)
+    if not count:
+        raise StartupError(f"{source} has no lines.")
+    return {"name": source.name, "lines": count, "digest": whole.hexdigest()}, batched > 0
+
+
+def _resume(
+    results: Results, earlier: dict[str, Any], record: dict[str, Any], options: ModelOptions
+) -> ModelOptions:
+    if earlier["input"]["digest"] != record["input"]["digest"]:
+        raise results.refusal(
+            f"holds results of another input, {earlier['input']['name']} as it was"
+        )
+    if earlier["origin"]["model"] != options.model:
+        raise results.refusal(f"holds results of another model, {earlier['origin']['model']}")
+    # The context decides what is too long, and by default it follows the memory that is free.
+    context = earlier["options"]["max_context"]
+    then = earlier["defaults"] | {"max_context": context}
+    for name, value in (
+        record["defaults"] | {"max_context": options.max_context or context}
+    ).items():
+        if then[name] != value:
+            flag = f"no --{name}" if then[name] is None else f"--{name}={then[name]}"
+            raise results.refusal(f"holds results of a run with {flag}")
+    return dataclasses.replace(options, max_context=context)
+
+
+def _skip_done(results: Results, lines: Iterator[Line], summary: Summary) -> None:
+    for result in results.earlier():
+        line, key = next(lines, None), "custom_id" if "custom_id" in result else "id"
+        if line is None or line.value.get(key) != result.get(key):
+            raise results.refusal(f"does not follow the input from its line {summary.lines + 1} on")
+        _note(result, summary)
+
+
+def _check_model(results: Results, earlier: dict[str, Any], record: dict[str, Any]) -> None:
+    if earlier["origin"]["namespace"] != record["origin"]["namespace"]:
+        raise results.refusal(f"was made {describe_change(earlier['origin'], record['origin'])}")
+    if earlier["text"] != record["text"]:
+        raise results.refusal("was made with another tokenizer, chat template or generation config")
+
+
+def _write(found: Iterator[dict[str, Any]], results: Results, summary: Summary, total: int) -> None:
+    pause = 0.2 if sys.stderr.isatty() else 10.0  # Seconds. A log should not fill with bars.
+    for result in tqdm.tqdm(
+        found, total=total, initial=summary.lines, unit=" lines", mininterval=pause, smoothing=0
+    ):
+        results.append(result)
+        _note(result, summary)
+
+
+def _note(result: dict[str, Any], summary: Summary) -> None:
+    summary.add(result)
+    if error := result.get("error"):
+        message = json.dumps(error["message"], ensure_ascii=False)[1:-1]  # It may quote the line.
+        _say(f"Line {error['line']}: {message}")
+
+
+def _text_digest(chat: ChatModel) -> str:
+    template = chat.template and chat.template.source
+    tokens = sorted(chat.stop_tokens), chat.start_token
+    return _digest([chat.tokenizer.to_json(), template, tokens, dataclasses.astuple(chat.sampling)])
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+
+
+def _say(line: str) -> None:
+    tqdm.tqdm.write(line, file=sys.stderr)

@@ -1,0 +1,70 @@
+"""lm-eval with our model, against what its `hf` model answered in tools/record_lm_eval.py."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from lm_eval.api.instance import Instance
+
+import kapitsa_jax
+from kapitsa_jax.lm_eval import KapitsaLM
+from tests.chat.samples import SMOLLM, smollm
+from tests.library.models import model_on, standin_engine
+from tests.server.harness import FULL
+from tools.record_lm_eval import FOLDER, RUNS, answers
+
+RECORDED = json.loads((FOLDER / "hf.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def _local_data(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path_factory.getbasetemp() / "datasets"))
+
+
+@pytest.fixture(scope="module")
+def model():
+    smollm()
+    return kapitsa_jax.load(SMOLLM, dtype="float32", device_cache_gib=0.5, step_tokens=256)
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_smollm2_gets_the_answers_of_the_hf_model(model, run):
+    worst = 0.0
+    for task, ours in answers(KapitsaLM(model, max_length=RUNS[run][2]), run).items():
+        theirs = RECORDED[run][task]
+        assert ours["metrics"] == pytest.approx(theirs["metrics"], abs=1e-5)
+        for (text, mine), recorded in zip(ours["answers"], theirs["answers"], strict=True):
+            if isinstance(mine, str):
+                assert [text, mine] == recorded
+                continue
+            mine, other = (x if isinstance(x, list | tuple) else [x] for x in (mine, recorded[1]))
+            assert (text, list(mine[1:])) == (recorded[0], other[1:])
+            worst = max(worst, abs(mine[0] - other[0]) / len(model.encode(text)))
+    print(f"{run}: largest error {worst:.1e} a token")
+    assert 0 < worst < 1e-3
+
+
+def test_repeats_of_a_request_are_different_samples_that_repeat():
+    def samples(**options):
+        lm = KapitsaLM(model_on(standin_engine()), **options)
+        given = {"do_sample": True, "temperature": 0.7, "max_gen_toks": 12}
+        return lm.generate_until([Instance("generate_until", {}, ("a", given), 0)] * 3)
+
+    assert len({*samples(), *samples(seed=1)}) == 6 and samples() == samples()
+
+
+def test_an_option_that_would_be_ignored_is_refused():
+    request = Instance("generate_until", {}, ("a", {"num_beams": 4}), 0)
+    with pytest.raises(kapitsa_jax.RequestError, match="num_beams"):
+        KapitsaLM(model_on(standin_engine())).generate_until([request])
+
+
+@pytest.mark.skipif(not FULL, reason="lm-eval's command first reads thousands of its own tasks")
+def test_the_command_runs_a_local_task():
+    command = [sys.executable, "-m", "kapitsa_jax.lm_eval", "run", "--model=kapitsa"]
+    command += ["--model_args=pretrained=tiny-hybrid", "--tasks=words", "--include_path=."]
+    result = subprocess.run(command, cwd=FOLDER, env=os.environ, capture_output=True, text=True)
+    assert result.returncode == 0 and "acc_norm" in result.stdout, result.stderr

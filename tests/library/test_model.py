@@ -1,0 +1,137 @@
+"""The library on a real device: batches, snapshots and the pure functions."""
+
+import dataclasses
+
+import jax
+import jsonschema_rs
+import numpy as np
+import pytest
+
+import kapitsa_jax
+from kapitsa_jax import SnapshotError, compare, load_snapshot
+from kapitsa_jax.chat.json_text import parse_json
+from kapitsa_jax.engine.requests import Request
+from tests.chat.samples import ORDER
+from tests.device.harness import fresh_engine, open_setup, setups
+from tests.library.models import model_on
+
+STORY = "Once upon a time, a long way from here, there lived a very patient heron. " * 4
+SAMPLED = {"temperature": 1.0, "seed": 5, "max_tokens": 6, "top_logprobs": 3}
+
+
+def edited(snapshot, name, index):
+    leaf = snapshot.leaves[name].copy()
+    leaf.view(f"u{leaf.itemsize}")[index] ^= 1
+    return dataclasses.replace(snapshot, leaves={**snapshot.leaves, name: leaf})
+
+
+def test_a_batch_gives_what_each_prompt_gives_alone(fresh):
+    prompts = [STORY + "It", [{"role": "user", "content": "Hi"}], np.arange(70), STORY + "He"]
+    alone = [fresh().generate([prompt], n=2, **SAMPLED) for prompt in prompts]
+    assert fresh().generate(prompts, n=2, **SAMPLED) == [c for pair in alone for c in pair]
+    assert alone[0][0] != alone[0][1]
+
+
+def test_scores_are_those_of_the_whole_text_and_say_what_is_greedy(fresh):
+    model = fresh()
+    [best] = model.generate([STORY], max_tokens=1)
+    endings = [
+        list(best.tokens),
+        [(best.tokens[0] + 1) % 256],
+        list(b"The end."),
+        list(b"The end!"),
+    ]
+    scores = model.score([(STORY, ending) for ending in endings])
+    assert [score.greedy for score in scores] == [True, False, False, False]
+    story = model.encode(STORY)
+    for ending, score in zip(endings, model.score([(story, e) for e in endings]), strict=True):
+        whole = Request(0, np.array(story + ending, np.int32), 0, score_from=len(story), salt="x")
+        assert score.logprobs == tuple(t.logprob for t in model.engine.run([whole])[0][0].scores)
+
+
+def test_a_reply_fits_its_schema(fresh):
+    format = {"type": "json_schema", "json_schema": {"schema": ORDER}}
+    order = [{"role": "user", "content": "Order."}]
+    [reply] = fresh().generate([order], response_format=format, reasoning_effort="none")
+    jsonschema_rs.validate(ORDER, parse_json(reply.text))
+
+
+@pytest.mark.parametrize("length", [1, 64, 65, 200])
+def test_a_saved_snapshot_continues_with_a_cold_runs_bits(fresh, tmp_path, length):
+    head, endings = STORY[:length], ["", "a", STORY]
+    cold = fresh().generate([head + ending for ending in endings], **SAMPLED)
+    fresh().prefill(head).save(tmp_path / "state")
+    snapshot, model = load_snapshot(tmp_path / "state"), fresh()
+    for _ in range(2):
+        forks = model.generate(endings, after=snapshot, **SAMPLED)
+        assert forks == cold
+        assert min(fork.cached_tokens for fork in forks) == (length - 1) // 64 * 64
+    longer = model.prefill("and so on. " * 9, after=snapshot)
+    model.engine.audit()
+    assert compare(longer, fresh(step_tokens=64).prefill(head + "and so on. " * 9)).same
+
+
+def test_a_comparison_names_the_first_layer_and_position(fresh):
+    model = fresh()
+    first = model.prefill(STORY)
+    name = next(name for name in first.leaves if name in first.growing)
+    flipped = compare(first, edited(first, name, (130, 1, 5)))
+    [difference] = flipped.differences
+    assert (difference.leaf, difference.position, difference.count) == (name, 130, 1)
+    assert f"{name.removesuffix('.kv')}, at position 130" in str(flipped)
+
+    other = compare(first, model.prefill(STORY[:100] + "?" + STORY[101:]))
+    assert (other.token, other.first.layer.split(".")[:2]) == (100, ["layers", "0"])
+    assert {d.position for d in other.differences if d.grows} == {100}
+    shorter = compare(first, model.prefill(STORY[:100]))
+    assert (shorter.same, shorter.token, shorter.differences) == (False, 100, ())
+
+
+def test_an_edited_snapshot_never_reaches_the_cache(fresh):
+    snapshot = fresh().prefill(STORY)
+    name = next(iter(snapshot.leaves))
+    with pytest.raises(ValueError, match="read-only"):
+        snapshot.leaves[name][0] = 0
+    with pytest.raises(SnapshotError, match="changed or damaged"):
+        fresh().generate([""], after=edited(snapshot, name, 0))
+
+
+def test_another_models_snapshot_is_compared_but_refused_by_name():
+    models = [model_on(fresh_engine(open_setup(name))) for name in list(setups())[:2]]
+    models[0].origin["model"] = "the/first"
+    first, second = (model.prefill(STORY) for model in models)
+    with pytest.raises(SnapshotError, match="by the model the/first, and this is tiny-hybrid"):
+        models[1].generate([""], after=first)
+    models[1].origin["model"] = "the/first"
+    with pytest.raises(SnapshotError, match="with device"):
+        models[1].score([("", "a")], after=first)
+    comparison = compare(first, second)
+    assert comparison.token is None and comparison.first.leaf == next(iter(first.leaves))
+    assert "They differ in device" in str(comparison)
+
+
+def test_the_pure_functions_give_the_engines_state_under_a_callers_jit():
+    model = model_on(fresh_engine(open_setup(next(iter(setups())))))
+    tokens = np.array([model.encode(STORY), model.encode(STORY[:128] + STORY[128:].upper())])
+    lengths, snapshot = np.array([140, 256]), model.prefill(STORY[:129])
+    replies = model.generate(
+        [row[:n] for row, n in zip(tokens, lengths, strict=True)], max_tokens=2
+    )
+    pure = model.pure(sequences=2, context=320)
+
+    @jax.jit
+    def two_tokens(params, state, tokens):
+        prefilled, hidden = pure.prefill(params, state, tokens, 128, lengths - 128)
+        first = pure.logits(params, hidden[np.arange(2), lengths - 129])
+        _, hidden = pure.decode(params, prefilled, first.argmax(-1), lengths)
+        return prefilled, jax.numpy.stack([first, pure.logits(params, hidden)], axis=1)
+
+    state, logits = two_tokens(model.params, pure.state_of(snapshot), tokens[:, 128:256])
+
+    assert isinstance(state, kapitsa_jax.State)
+    assert logits.argmax(-1).tolist() == [list(reply.tokens) for reply in replies]
+    logprobs = np.asarray(jax.nn.log_softmax(logits)).max(-1)
+    np.testing.assert_allclose(logprobs, [reply.logprobs for reply in replies], atol=1e-5)
+    theirs = pure.state_of(model.prefill(tokens[1, :257]))
+    for ours, other in zip(*(jax.tree.leaves(s.fixed) for s in (state, theirs)), strict=True):
+        assert np.asarray(ours[1]).tobytes() == np.asarray(other[1]).tobytes()
