@@ -30,7 +30,7 @@ _DIGEST = hashlib.sha256().digest_size
 
 def path_for(plan: Plan) -> Path | None:
     """Named by all that the programs are made from: the plan, the source and JAX's settings."""
-    if (folder := programs_folder()) is None:
+    if plan.hardware.cpu or (folder := programs_folder()) is None:
         return None
     settings = {k: v for k, v in jax.config.values.items() if "cache" not in k}
     flags = {k: v for k, v in os.environ.items() if k.startswith(("XLA_FLAGS", "MOSAIC_"))}
