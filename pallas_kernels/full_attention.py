@@ -18,8 +18,8 @@ from pallas_kernels.hopper import WGMMA, Ref, block
 from pallas_kernels.tiles import EXACT
 from pallas_kernels.work import Form
 
-_TEAM = 2  # Warpgroups that share a block's keys. Each has 64 queries.
-_KEYS = 128
+_TEAM = 4  # Warpgroups that share a block's keys. Each has 64 queries.
+_KEYS = 64
 
 
 def head_columns(size: int, form: Form) -> int:
@@ -108,7 +108,7 @@ def _kernel(q: jax.Array, kv: jax.Array, count: jax.Array, scale: float, form: F
 
         @pl.when(warpgroup < team)
         def _() -> None:
-            plgpu.set_max_registers({2: 232, 3: 160, 4: 112}[team], action="increase")
+            plgpu.set_max_registers(112, action="increase")
             here = (block(lax.axis_index("tile") * team + warpgroup, 64), block(head, size))
             mine = qs.at[warpgroup]
             plgpu.copy_gmem_to_smem(q.at[here], mine, own.at[warpgroup])

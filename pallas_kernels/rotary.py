@@ -17,10 +17,13 @@ from pallas_kernels.work import Work
 
 
 def angles(positions: jax.Array, frequencies: jax.Array, work: Work) -> tuple[jax.Array, jax.Array]:
-    """The cosines and sines, f32[rows, size / 2], for int32[rows] and f32[size / 2]."""
+    """The cosines and sines, f32[rows, size / 2], for f32[size / 2].
+
+    positions: int32[rows], or [rows, size / 2] if they differ by frequency.
+    """
 
     def tile(positions: jax.Array) -> tuple[jax.Array, jax.Array]:
-        angle = positions[:, None].astype(jnp.float32) * frequencies
+        angle = positions.reshape(len(positions), -1).astype(jnp.float32) * frequencies
         return jnp.cos(angle), jnp.sin(angle)
 
     return pinned(tile, work, positions)

@@ -2,6 +2,8 @@
 
 import base64
 import io
+import struct
+import zlib
 
 import numpy as np
 import PIL.Image
@@ -18,6 +20,13 @@ def picture(seed=0, height=96, width=160):
 def saved(image, format="PNG", **options):
     image.save(buffer := io.BytesIO(), format, **options)
     return buffer.getvalue()
+
+
+def claiming(width, height):
+    """A PNG whose header gives this size."""
+    data = saved(picture())
+    header = b"IHDR" + struct.pack(">II", width, height) + data[24:29]
+    return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
 
 
 def encoded(data):

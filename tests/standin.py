@@ -13,6 +13,7 @@ from concurrent.futures import Future
 import numpy as np
 
 from kapitsa_jax.engine.device import Capacity, Result, Row
+from kapitsa_jax.engine.images import digest_of, rotary_positions
 from kapitsa_jax.engine.requests import Request, Sampling, Token
 from kapitsa_jax.store.files import aligned
 
@@ -31,6 +32,7 @@ CAPACITY = Capacity(
     shares_host_memory=True,
 )
 DRAFTING = {"most_drafts": 15, "cycle_sequences": 4, "cycle_rows": 32}
+SEEING = {"image_tokens": 400, "embedding_rows": 2 * 400 + 512}
 _CONTENT = struct.Struct("<qqq")  # Which page of a snapshot (-1 for KV), position, hash.
 _KV = -1
 
@@ -60,9 +62,26 @@ def _score(state, before, token):
     return Token(int(token), -_decode_hash(_prefill_hash(state, before), token) / 2**32)
 
 
+def _embedded(digest, count):
+    return np.random.default_rng(list(digest)).integers(1000, 2**30, count, dtype=np.int32)
+
+
+def _placed(embedded, start, rotary):
+    """What prefill hashes: text's tokens and images' embeddings, and any turn of the positions."""
+    turned = rotary - np.arange(start, start + len(rotary))[:, None]
+    return join(embedded + turned @ [1, 41, 1681])
+
+
+def _content(request):
+    embedded = request.prompt.copy()
+    for image in request.images:
+        embedded[image.start : image.end] = _embedded(image.digest, image.tokens)
+    return _placed(embedded, 0, rotary_positions(request.images, 0, len(embedded)))
+
+
 def expected(request: Request, capacity: Capacity = CAPACITY) -> list[Token]:
     """The reply of an engine with no cache, no batch and no pauses."""
-    state, reply = _prefill_hash(0, request.prompt), []
+    state, reply = _prefill_hash(0, _content(request)), []
     while len(reply) < min(request.max_tokens, capacity.max_context - len(request.prompt)):
         reply.append(_pick(state, request.sampling, len(reply), capacity.vocab_size))
         if reply[-1].id in request.stop_tokens:
@@ -74,8 +93,9 @@ def expected(request: Request, capacity: Capacity = CAPACITY) -> list[Token]:
 def expected_scores(request: Request) -> tuple[Token, ...]:
     prompt = request.prompt
     start = len(prompt) if request.score_from is None else request.score_from
-    scores = tuple(_score(0, prompt[:i], prompt[i]) for i in range(start, len(prompt)))
-    return scores + tuple(_score(0, prompt, token) for token in request.candidates)
+    content = _content(request)
+    scores = tuple(_score(0, content[:i], prompt[i]) for i in range(start, len(prompt)))
+    return scores + tuple(_score(0, content, token) for token in request.candidates)
 
 
 @dataclasses.dataclass
@@ -89,6 +109,7 @@ class _Slot:
     fed: list = dataclasses.field(default_factory=list)  # After the prompt.
     cycled: int = 0  # The position that a cycle would start from.
     followed: int = 0  # The position that the drafter can draft from.
+    has_images: bool = False  # Then only the answer shows whether its pages were right.
     checked: int = 0  # Blocks whose pages have been compared with the prompt.
     table: list | None = None  # The list that decode rows pass.
     seen: list = dataclasses.field(default_factory=list)  # Each page read, with its content.
@@ -107,6 +128,26 @@ class _Step:
         return self._results
 
 
+class _Encoding:
+    """A token of an image takes as long as one of a prompt."""
+
+    def __init__(self, device, cells, rows):
+        self._device, self._rows, self._left = device, rows, len(rows)
+        self._values = _embedded(digest_of(cells), len(rows))
+
+    @property
+    def done(self):
+        return self._left == 0
+
+    def advance(self, tokens):
+        device, tokens = self._device, min(tokens, self._left)
+        assert device.encoding is self and tokens > 0
+        self._left -= tokens
+        device.embeddings[self._rows] = self._values if self.done else -1
+        device.log.append(("encode", tokens))
+        return device._step([], tokens * device.token_seconds)
+
+
 class _Staged:
     def __init__(self, contents):
         self.contents = contents
@@ -120,6 +161,8 @@ class StandIn:
         assert self.capacity.max_context <= self.capacity.pages * GRID
         self.log = []  # ("prefill", spans), ("decode", rows) and ("cycle", runs), as launched.
         self.pages = {}
+        self.embeddings = np.full(self.capacity.embedding_rows, -1, np.int32)
+        self.encoding = None
         self.token_seconds = token_seconds
         self.draft_seconds = 0.001
         self.right_drafts = lambda slot: max(slot.state % 24 - 8, 0)
@@ -155,6 +198,11 @@ class StandIn:
             assert set(written).isdisjoint(span.pages[: span.start // GRID])
         self.log.append(("prefill", list(spans)))
         return self._step([self._span(span) for span in spans], size * self.token_seconds)
+
+    def encode(self, cells, rows):
+        assert len(set(rows)) == cells.shape[0] * cells.shape[1] <= self.capacity.image_tokens
+        self.encoding = _Encoding(self, cells, rows)
+        return self.encoding
 
     def decode(self, rows):
         assert 0 < len(rows) == len({row.slot for row in rows})
@@ -222,6 +270,11 @@ class StandIn:
 
     def _check_history(self, slot, pages, blocks):
         """The first `blocks` pages hold this prompt's KV."""
+        if slot.has_images:
+            assert [self.pages[p][:2] for p in pages[:blocks]] == [
+                (_KV, (index + 1) * GRID) for index in range(blocks)
+            ], "wrong KV"
+            return self.pages[pages[blocks - 1]][2] if blocks else 0
         first = 0 if self._thorough else slot.checked
         state = self.pages[pages[first - 1]][2] if first else 0
         for index in range(first, blocks):
@@ -237,14 +290,20 @@ class StandIn:
         assert np.array_equal(span.tokens, slot.prompt[span.start : end]), "not the prompt"
         assert len(span.pages) == -(-end // GRID)
         assert all(span.start < p <= end and p % GRID == 0 for p in span.checkpoints)
+        content, sight = span.tokens, span.sight
+        if sight:
+            slot.has_images = True
+            embedded = np.where(sight.rows < 0, content, self.embeddings[sight.rows])
+            assert (embedded >= 0).all(), "an image has not been encoded"
+            content = _placed(embedded, span.start, sight.rotary)
         state = self._check_history(slot, span.pages, span.start // GRID)
         if self.capacity.snapshot_pages and span.start:
             assert (slot.position, slot.state) == (span.start, state), "wrong recurrent state"
-        scores = self._scores(span, state)
-        scores += tuple(_score(state, span.tokens, token) for token in span.candidates)
+        scores = self._scores(span, content, state)
+        scores += tuple(_score(state, content, token) for token in span.candidates)
         for start in range(span.start, end, GRID):
             stop = min(start + GRID, end)
-            state = _prefill_hash(state, slot.prompt[start:stop])
+            state = _prefill_hash(state, content[start - span.start : stop - span.start])
             self.pages[span.pages[start // GRID]] = (_KV, stop, state)
             if stop in span.checkpoints:
                 assert len(span.checkpoints[stop]) == self.capacity.snapshot_pages > 0
@@ -254,13 +313,13 @@ class StandIn:
         assert not span.sample or (end == len(slot.prompt) and slot.picked == 0)
         return Result(self._sample(slot) if span.sample else None, scores)
 
-    def _scores(self, span, state):
+    def _scores(self, span, content, state):
         if span.scored is None:
             return ()
         first = len(span.tokens) - len(span.scored) + 1
         assert first >= 1
         scored = enumerate(span.scored, first)
-        return tuple(_score(state, span.tokens[:i], token) for i, token in scored if token >= 0)
+        return tuple(_score(state, content[:i], token) for i, token in scored if token >= 0)
 
     def _row(self, row):
         slot, index = self._slots[row.slot], row.position // GRID

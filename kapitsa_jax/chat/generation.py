@@ -98,8 +98,7 @@ class Generator:
         self.link = link
         self._max_queue = max_queue
         self._tasks: set[asyncio.Task[None]] = set()
-        # With room to spare, so that a prompt just over the context is told its exact length.
-        model.tokenizer.limit = max(model.tokenizer.limit, 2 * link.capacity.max_context)
+        model.adapt(link.capacity)
 
     async def prompt(self, conversation: Conversation, salt: str) -> Prompt:
         return await asyncio.to_thread(build_prompt, self.model, conversation, salt)
@@ -130,8 +129,9 @@ class Generator:
         self, conversation: Conversation, reply: Message, last: Prompt, salt: str
     ) -> None:
         with contextlib.suppress(RequestError):  # Then the next turn computes it.
-            tokens = await asyncio.to_thread(
+            prefix = await asyncio.to_thread(
                 build_next_prefix, self.model, conversation, reply, salt
             )
             kept = (*last.hints, last.stable_length or 0)
-            self.link.prefill_when_idle(tokens, salt, tuple(h for h in kept if 0 < h < len(tokens)))
+            hints = tuple(hint for hint in kept if 0 < hint < len(prefix.tokens))
+            self.link.prefill_when_idle(prefix.tokens, salt, hints, prefix.images)

@@ -11,6 +11,7 @@ from kapitsa_jax.chat import preset
 from kapitsa_jax.chat.images import ImageReader
 from kapitsa_jax.chat.template import Template
 from kapitsa_jax.chat.tokenizer import Tokenizer
+from kapitsa_jax.engine.device import Capacity
 from kapitsa_jax.engine.grammar import Vocabulary
 from kapitsa_jax.engine.requests import Sampling
 from kapitsa_jax.errors import StartupError
@@ -44,6 +45,14 @@ class ChatModel:
     def sees(self) -> bool:
         """Whether it has a vision tower, and the engine has loaded it."""
         return self.images is not None and self.images.most_tokens > 0
+
+    def adapt(self, capacity: Capacity) -> None:
+        """Takes on the limits of the engine that it will feed."""
+        # With room to spare, so that a prompt just over the context is told its exact length.
+        self.tokenizer.limit = max(self.tokenizer.limit, 2 * capacity.max_context)
+        if self.images:
+            self.images.most_tokens = capacity.image_tokens
+            self.images.context = capacity.max_context
 
     def vocabulary(self) -> Vocabulary:
         """What the engine needs to enforce grammars."""

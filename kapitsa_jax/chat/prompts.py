@@ -73,7 +73,7 @@ def build_prompt(model: ChatModel, conversation: Conversation, salt: str = "") -
 
 def build_next_prefix(
     model: ChatModel, conversation: Conversation, reply: Message, salt: str = ""
-) -> Tokens:
+) -> Prompt:
     """What the next turn's prompt will start with, if the client sends `reply` back."""
     earlier = [message for message in conversation.messages if message.calls]
     if earlier and not any(message.reasoning for message in earlier):
@@ -85,7 +85,8 @@ def build_next_prefix(
     messages = (*conversation.messages, reply, following)
     text = _Renderer(model, dataclasses.replace(conversation, messages=messages)).until_unknown()
     short = model.tokenizer.encode(text[: model.tokenizer.segment_start(text, len(text))], salt)
-    return _with_images(model, conversation, short, salt)[0]
+    tokens, images = _with_images(model, conversation, short, salt)
+    return Prompt(tokens, images=images)
 
 
 def _with_images(

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from absl import flags
 
-from kapitsa_jax.engine.options import ModelOptions, TierOptions, user_cache
+from kapitsa_jax.engine.options import MAX_IMAGE_TOKENS, ModelOptions, TierOptions, user_cache
 from kapitsa_jax.errors import StartupError
 from kapitsa_jax.store.s3 import S3Bucket
 
@@ -54,6 +54,11 @@ DRAFTER = flags.DEFINE_string(
     "What guesses tokens ahead, which changes only the speed: none, ngram, mtp, or the folder or "
     "hub id of a DFlash drafter. Default: with Mosaic kernels mtp if the model has it, else ngram; "
     "otherwise none.",
+)
+MAX_IMAGE = flags.DEFINE_integer(
+    "max_image_tokens",
+    MAX_IMAGE_TOKENS,
+    "Most tokens for one image; a larger one is scaled down. 0 leaves the vision tower out.",
 )
 
 CACHE_DIR = flags.DEFINE_string(
@@ -116,6 +121,7 @@ def model_options(default_model: str | None = None) -> ModelOptions:
         step_tokens=STEP_TOKENS.value,
         kernels=KERNELS.value,
         drafter=DRAFTER.value,
+        max_image_tokens=MAX_IMAGE.value,
     )
 
 

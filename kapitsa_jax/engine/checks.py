@@ -28,6 +28,19 @@ def check_request(request: Request, capacity: Capacity) -> None:
         raise RequestError(f"top_logprobs must be between 0 and {MAX_TOP_LOGPROBS}")
     if request.score_from is not None and request.score_from < 1:
         raise RequestError("score_from must be at least 1: nothing predicts the first token")
+    _check_images(request, capacity)
+
+
+def _check_images(request: Request, capacity: Capacity) -> None:
+    end = 0
+    for image in request.images:
+        if not capacity.image_tokens:
+            raise RequestError("the prompt has an image, and the model reads only text")
+        if image.tokens > capacity.image_tokens:
+            raise RequestError(f"an image has {image.tokens} tokens > {capacity.image_tokens}")
+        if not end <= image.start < image.end <= len(request.prompt):
+            raise RequestError("the images must lie inside the prompt, one after another")
+        end = image.end
 
 
 def _check_token(token: int, where: str, capacity: Capacity) -> None:

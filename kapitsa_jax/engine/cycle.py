@@ -19,8 +19,9 @@ from kapitsa_jax.models.drafters.drafter import Drafter, Stretches, Target
 from kapitsa_jax.models.step import Batch, Outputs, Params, State, commit, head_of, logits, step
 from pallas_kernels.work import MAX_RUN, Form, Runs
 
-# A cycle's inputs have a row a token: slot (negative if dead), place in its run, the run's length.
-COLUMNS = 3
+# A cycle's inputs have a row a token: slot (negative if dead), place in its run, the run's length,
+# and what is added to its rotary position.
+COLUMNS = 4
 
 
 class DraftState(struct.PyTreeNode):
@@ -89,7 +90,7 @@ def verify(
 ) -> tuple[State, Outputs]:
     work = _runs(form, state.draft, inputs, pages)
     tokens = jnp.where(inputs[:, 0] >= 0, state.draft.history[work.slot, work.position], 0)
-    return step(config, params, state, Batch(tokens, work))
+    return step(config, params, state, Batch(tokens, work, work.position + inputs[:, 3]))
 
 
 def accept(
@@ -108,7 +109,7 @@ def accept(
 
     Gives what `sampler.sample` does, with negative ids in the rows that were not kept.
     """
-    held, (slot, place, _) = state.draft, jnp.unstack(inputs, axis=1)
+    held, (slot, place, *_) = state.draft, jnp.unstack(inputs, axis=1)
     work, row, ages = _runs(form, held, inputs, pages), jnp.arange(len(slot)), jnp.arange(MAX_RUN)
     fed = held.history[work.slot[:, None], work.position[:, None] - ages]
     settings = settings.at[:, Field.POSITION].set(work.position + 1)
@@ -132,7 +133,7 @@ def accept(
 
 
 def _runs(form: Form, state: DraftState, inputs: jax.Array, pages: jax.Array) -> Runs:
-    slot, place, length = jnp.unstack(inputs, axis=1)
+    slot, place, length, _ = jnp.unstack(inputs, axis=1)
     return Runs(
         live=jnp.sum(slot >= 0, keepdims=True, dtype=jnp.int32),
         form=form,

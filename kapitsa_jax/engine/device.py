@@ -15,6 +15,7 @@ from typing import Protocol
 import numpy as np
 import numpy.typing as npt
 
+from kapitsa_jax.engine.images import Cells
 from kapitsa_jax.engine.requests import Sampling, Token, Tokens
 
 # One page's bytes in host memory, aligned for direct I/O. Freed with its last reference.
@@ -40,6 +41,18 @@ class Capacity:
     most_drafts: int = 0  # For one sequence.
     cycle_sequences: int = 0
     cycle_rows: int = 0  # Sequences and their drafts together.
+    # Both are 0 without a vision tower.
+    image_tokens: int = 0  # Most of one image.
+    embedding_rows: int = 0  # One a token. They hold all the images that one span can touch.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Sight:
+    """What a prompt's images change for the tokens of one span."""
+
+    rows: npt.NDArray[np.int32]  # Where `encode` put each token's embedding, or -1 for text.
+    rotary: npt.NDArray[np.int32]  # [tokens, 3]
+    shift: int  # Added to the rotary position of every token that the slot is fed after the prompt.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -59,6 +72,7 @@ class Span:
     # Tokens to score, each as the one that follows the span. Their scores come last.
     candidates: tuple[int, ...] = ()
     mask: Mask | None = None
+    sight: Sight | None = None  # None if the prompt has no image.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -100,6 +114,15 @@ class Step(Protocol):
         """Waits for the step, then gives one result for each span or row, in order."""
 
 
+class Encoding(Protocol):
+    @property
+    def done(self) -> bool:
+        """Whether all of it has been launched."""
+
+    def advance(self, tokens: int) -> Step:
+        """Launches about as much work as prefilling so many tokens is. The step has no results."""
+
+
 class Device(Protocol):
     @property
     def capacity(self) -> Capacity: ...
@@ -112,6 +135,9 @@ class Device(Protocol):
 
     def prefill(self, spans: Sequence[Span]) -> Step:
         """Launches a prefill step. A span reads no page that another span of the step writes."""
+
+    def encode(self, cells: Cells, rows: npt.NDArray[np.int32]) -> Encoding:
+        """Prepares to put an image's embeddings in `rows`. An unfinished encoding cannot go on."""
 
     def decode(self, rows: Sequence[Row]) -> Step:
         """Launches a decode step."""

@@ -11,6 +11,8 @@ import numpy as np
 import numpy.typing as npt
 from jax import lax
 
+from kapitsa_jax.engine.device import Span
+from kapitsa_jax.engine.hardware import Hardware
 from kapitsa_jax.engine.images import Cells
 from kapitsa_jax.models import vision
 from kapitsa_jax.models.snapshots import size_of
@@ -19,6 +21,8 @@ from pallas_kernels.work import Form
 
 # On a GPU a tile must fill the cores, and take longer to run than to launch.
 _GPU_TILE, _CPU_TILE = 512, 64
+# Prefill is given a row a token: its row of the embeddings, or -1, and three rotary positions.
+SIGHT_COLUMNS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,13 +30,13 @@ class TowerPlan:
     tower: Tower
     form: Form
     dtype: jnp.dtype
-    cpu: bool
+    hardware: Hardware
     most_tokens: int  # Of one image.
     embedding_rows: int
 
     @property
     def tile_cells(self) -> int:
-        return _CPU_TILE if self.cpu else _GPU_TILE
+        return _CPU_TILE if self.hardware.cpu else _GPU_TILE
 
     @property
     def tile_patches(self) -> int:
@@ -61,6 +65,13 @@ class TowerPlan:
         working = 16 * self.tile_patches * (tower.inner + 512 * tower.heads)
         return size_of((self.params, keys, self.embeddings)) + image + working
 
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        # With nothing tuned, cuBLAS has the better matmuls. A CUDA graph would be updated with new
+        # addresses for every launch.
+        options = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_enable_command_buffer": ""}
+        return options if self.hardware.cuda else {}
+
     def programs(self) -> dict[str, tuple[Callable[..., Any], tuple[Any, ...], str]]:
         """Each program's function, the shapes of its arguments, and the name of the donated one."""
         tower, (first, layer, *_, last) = self.tower, self.params
@@ -80,10 +91,9 @@ class TowerPlan:
         }
 
     def describe(self) -> str:
-        """Its arithmetic, without the sizes that options choose."""
-        fixed = dataclasses.replace(self, most_tokens=1, embedding_rows=1)
-        traced = (jax.make_jaxpr(run)(*shapes) for run, shapes, _ in fixed.programs().values())
-        return "".join(jaxpr.pretty_print(use_color=False) for jaxpr in traced)
+        """Its arithmetic, for the namespace."""
+        traced = (jax.make_jaxpr(run)(*shapes) for run, shapes, _ in self.programs().values())
+        return repr([self.compiler_options, *(j.pretty_print(use_color=False) for j in traced)])
 
 
 def _merge(
@@ -107,6 +117,19 @@ class Encoder:
         self.keys, self.embeddings = buffers
         self._params = params
         self._programs = programs
+
+    def prefill_arguments(
+        self, spans: Sequence[Span], tops: Sequence[int], rows: int
+    ) -> tuple[jax.Array, np.ndarray]:
+        """For a step of so many rows, in which the spans start at `tops`."""
+        sight = np.full((rows, SIGHT_COLUMNS), (-1, 0, 0, 0), np.int32)
+        for span, top in zip(spans, tops, strict=False):
+            own = sight[top : top + len(span.tokens)]
+            if span.sight:
+                own[:, 0], own[:, 1:] = span.sight.rows, span.sight.rotary
+            else:
+                own[:, 1:] = span.start + np.arange(len(own))[:, None]
+        return self.embeddings, sight
 
     def launches(
         self, cells: Cells, rows: npt.NDArray[np.int32]

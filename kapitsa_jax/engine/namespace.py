@@ -25,7 +25,9 @@ def describe_arithmetic(plan: Plan) -> str:
     state = state_shapes(config, plan.form, plan.dtype, pages=1, rows=1)
     inputs = programs.ints(256 // GRID, programs.PREFILL_COLUMNS)
     run = functools.partial(programs.prefill, config, plan.form, 1)
-    traced = jax.make_jaxpr(run)(plan.params, state, inputs, programs.ints(1, 1))
+    tower = plan.tower and dataclasses.replace(plan.tower, most_tokens=1, embedding_rows=1)
+    sight = programs.sight_shapes(tower, 256)
+    traced = jax.make_jaxpr(run)(plan.params, state, inputs, programs.ints(1, 1), *sight)
     return repr(
         (
             STATE_VERSION,
@@ -37,6 +39,7 @@ def describe_arithmetic(plan: Plan) -> str:
             sorted(os.environ.get("XLA_FLAGS", "").split()),
             programs.compiler_options(plan),
             traced.pretty_print(use_color=False),
+            tower and tower.describe(),
         )
     )
 

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from kapitsa_jax.cache.index import Reading
 
+MAX_IMAGE_TOKENS = 16384
+
 
 def user_cache() -> Path:
     """The user's cache folder, which may start with `~`."""
@@ -23,6 +25,7 @@ class ModelOptions:
     step_tokens: int | None = None
     kernels: str | None = None  # "mosaic" or "xla".
     drafter: str | None = None  # "none", "ngram", "mtp", a folder, a hub id or a preset.
+    max_image_tokens: int = MAX_IMAGE_TOKENS  # Of one image. 0 leaves the vision tower out.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

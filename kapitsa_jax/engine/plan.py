@@ -6,8 +6,9 @@ import jax.numpy as jnp
 
 from kapitsa_jax.engine.cycle import draft_shapes
 from kapitsa_jax.engine.device import Capacity
+from kapitsa_jax.engine.encoder import TowerPlan
 from kapitsa_jax.engine.hardware import Hardware
-from kapitsa_jax.engine.options import ModelOptions
+from kapitsa_jax.engine.options import MAX_IMAGE_TOKENS, ModelOptions
 from kapitsa_jax.errors import StartupError
 from kapitsa_jax.models import costs, snapshots
 from kapitsa_jax.models.config import Config
@@ -53,6 +54,7 @@ class Plan:
     prefill_rows: tuple[int, ...]
     decode_rows: tuple[int, ...]
     device_bytes: int  # Weights, state and working room together.
+    tower: TowerPlan | None
 
     @property
     def cycle_sequences(self) -> tuple[int, ...]:
@@ -113,6 +115,8 @@ def make_plan(config: Config, options: ModelOptions, hardware: Hardware, free_by
     step_tokens = options.step_tokens or (4096 if form.mosaic else 256 if hardware.cpu else 1024)
     if step_tokens % GRID or step_tokens > _MOST_STEP_TOKENS:
         raise StartupError(f"--step_tokens must be a multiple of {GRID} up to {_MOST_STEP_TOKENS}.")
+    tower = _plan_tower(config, options, hardware, form, dtype, step_tokens)
+    spare -= tower.device_bytes if tower else 0
     slot_bytes = size_of(one.fixed) + 8 * config.vocab_size
     if config.drafter:
         context = options.max_context or config.max_context
@@ -147,12 +151,16 @@ def make_plan(config: Config, options: ModelOptions, hardware: Hardware, free_by
         most_drafts=config.drafter.most if config.drafter else 0,
         cycle_sequences=max(cycle_sequences, default=0),
         cycle_rows=max(cycle_rows, default=0),
+        image_tokens=tower.most_tokens if tower else 0,
+        embedding_rows=tower.embedding_rows if tower else 0,
     )
     # Dead rows cost little in either form, so a few sizes are enough.
     prefill_rows = _ladder(256, step_tokens)
     decode_rows = _ladder(max(_STEP_SPANS, 2 * form.decode_tile), slots)
     used = free_bytes - spare + pages * page_bytes
-    return Plan(config, hardware, form, dtype, params, capacity, prefill_rows, decode_rows, used)
+    return Plan(
+        config, hardware, form, dtype, params, capacity, prefill_rows, decode_rows, used, tower
+    )
 
 
 def share_gpu(config: Config, options: ModelOptions, free_bytes: int) -> tuple[ModelOptions, int]:
@@ -177,6 +185,21 @@ def _choose_form(
     if options.kernels != "xla" and not lacking:
         return Form(mosaic=True, cores=hardware.cores)
     return Form() if hardware.cpu else Form(prefill_tile=128, decode_tile=8, key_pages=32)
+
+
+def _plan_tower(
+    config: Config,
+    options: ModelOptions,
+    hardware: Hardware,
+    form: Form,
+    dtype: jnp.dtype,
+    step_tokens: int,
+) -> TowerPlan | None:
+    if not 0 <= (most := options.max_image_tokens) <= MAX_IMAGE_TOKENS:
+        raise StartupError(f"--max_image_tokens must be from 0 to {MAX_IMAGE_TOKENS}.")
+    # A span may start in one of the largest images and end in another.
+    rows = 2 * most + step_tokens
+    return config.tower and TowerPlan(config.tower, form, dtype, hardware, most, rows)
 
 
 def _param_shapes(config: Config, form: Form, dtype: jnp.dtype) -> Params:

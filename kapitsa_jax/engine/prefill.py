@@ -7,6 +7,7 @@ import numpy as np
 from kapitsa_jax.cache.keys import BLOCK_TOKENS, blocks_for
 from kapitsa_jax.cache.rates import Rates
 from kapitsa_jax.engine.device import Capacity, Span
+from kapitsa_jax.engine.embeddings import Embeddings
 from kapitsa_jax.engine.requests import Tokens
 from kapitsa_jax.engine.seating import extend
 from kapitsa_jax.engine.sequence import Seat, Sequence
@@ -26,7 +27,10 @@ class Piece:
 
 
 class Prefiller:
-    def __init__(self, capacity: Capacity, memory: Memory, rates: Rates, stats: Stats) -> None:
+    def __init__(
+        self, capacity: Capacity, memory: Memory, embeddings: Embeddings, rates: Rates, stats: Stats
+    ) -> None:
+        self._embeddings = embeddings
         self._capacity = capacity
         self._memory = memory
         self._rates = rates
@@ -78,6 +82,7 @@ class Prefiller:
             scored=_scored(sequence, end),
             candidates=sequence.request.candidates if end == sequence.length else (),
             mask=sequence.mask,
+            sight=self._embeddings.sight(sequence, start, end),
         )
         return Piece(sequence, seat, span)
 

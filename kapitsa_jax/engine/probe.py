@@ -5,7 +5,8 @@ import itertools
 
 import numpy as np
 
-from kapitsa_jax.engine.device import Row, Run, Span
+from kapitsa_jax.engine.device import Row, Run, Sight, Span
+from kapitsa_jax.engine.images import Image, rotary_positions
 from kapitsa_jax.engine.requests import MAX_TOP_LOGPROBS, Sampling, Token
 from kapitsa_jax.engine.runner import Runner
 from pallas_kernels import GRID
@@ -53,10 +54,25 @@ def run_probe(runner: Runner) -> Probe:
         answers.append(answer([[other, far_whole]], [other_row, far_row], size))
     for sizes in itertools.zip_longest(plan.cycle_sequences, plan.cycle_rows, fillvalue=0):
         answers.append(speculated(sizes))
+    seen = repr(_with_image(runner, whole))
     runner.assign(0, Sampling(), prompt, prompt[:0])
     for rows in plan.cycle_rows:
         speculated((0, rows))
     for size in plan.decode_rows:  # A program's first launch is slow; the others have had theirs.
         runner.decode([row], size).results()
     bits = [repr(answer) for answer in answers]
-    return Probe(bits[0], invariant=len(set(bits)) == 1)
+    return Probe(bits[0] + seen, invariant=len(set(bits)) == 1)
+
+
+def _with_image(runner: Runner, span: Span) -> Token | None:
+    """An image is always encoded in the same way, so this only adds the tower's bits."""
+    if (tower := runner.plan.config.tower) is None:
+        return None
+    shape, rows = (2, 3, tower.cell, tower.cell, 3), np.arange(6, dtype=np.int32)
+    cells = np.resize(np.arange(251, dtype=np.uint8), shape)
+    encoding = runner.encode(cells, rows)
+    while not encoding.done:
+        encoding.advance(runner.capacity.step_tokens)
+    rotary = rotary_positions([Image.of(cells, 0)], 0, _LENGTH)
+    sight = Sight(np.pad(rows, (0, _LENGTH - len(rows)), constant_values=-1), rotary, 0)
+    return runner.prefill([dataclasses.replace(span, sight=sight)]).results()[0].token

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from kapitsa_jax.engine import cycle, sampler
+from kapitsa_jax.engine.encoder import SIGHT_COLUMNS, TowerPlan
 from kapitsa_jax.engine.plan import Plan
 from kapitsa_jax.engine.sampler import Field, SamplerState
 from kapitsa_jax.models import snapshots
@@ -22,8 +23,9 @@ from pallas_kernels.work import Chunks, Form, Rows, Work
 # A step's inputs travel as one int32 array. Prefill has a row a chunk: its tokens, then these.
 SLOT, POSITION, LENGTH, FIRST, SINK, PICK = range(GRID, GRID + 6)
 PREFILL_COLUMNS = PICK + 1
-# Decode has a row a sequence: slot (negative if dead), position, token (negative: the last pick).
-DECODE_COLUMNS = 3
+# Decode has a row a sequence: slot (negative if dead), position, token (negative: the last pick),
+# and what is added to its rotary position.
+DECODE_COLUMNS = 4
 
 
 def prefill(
@@ -34,6 +36,8 @@ def prefill(
     state: State,
     inputs: jax.Array,
     pages: jax.Array,
+    embeddings: jax.Array | None = None,
+    sight: jax.Array | None = None,
 ) -> tuple[State, jax.Array, jax.Array]:
     """Gives the state, the hidden rows that the PICK column names, and all hidden rows."""
     work = Chunks(
@@ -46,7 +50,13 @@ def prefill(
         first=inputs[:, FIRST],
         sink=inputs[:, SINK],
     )
-    state, out = step(config, params, state, Batch(inputs[:, :GRID].reshape(-1), work))
+    batch = Batch(inputs[:, :GRID].reshape(-1), work)
+    if embeddings is not None and sight is not None:
+        text = params.embedding[batch.tokens]
+        seen = lax.bitcast_convert_type(take(embeddings, sight[:, 0]), text.dtype)
+        mixed = jnp.where(sight[:, :1] < 0, text, seen)
+        batch = batch.replace(rotary=sight[:, 1:], embeddings=mixed)
+    state, out = step(config, params, state, batch)
     return state, out.hidden[jnp.resize(inputs[:, PICK], (spans,))], out.hidden
 
 
@@ -59,10 +69,11 @@ def decode(
     inputs: jax.Array,
     pages: jax.Array,
 ) -> tuple[State, jax.Array]:
-    slot, position, token = jnp.unstack(inputs, axis=1)
+    slot, position, token, shift = jnp.unstack(inputs, axis=1)
     live = jnp.sum(slot >= 0, keepdims=True, dtype=jnp.int32)
     work = Rows(live=live, form=form, slot=jnp.maximum(slot, 0), position=position, pages=pages)
-    state, out = step(config, params, state, Batch(jnp.where(token < 0, last[slot], token), work))
+    batch = Batch(jnp.where(token < 0, last[slot], token), work, position + shift)
+    state, out = step(config, params, state, batch)
     return state, out.hidden
 
 
@@ -109,6 +120,11 @@ def mask_shape(plan: Plan, rows: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((rows, -(-plan.config.vocab_size // 32)), jnp.uint32)
 
 
+def sight_shapes(tower: TowerPlan | None, rows: int) -> tuple[Any, ...]:
+    """The last arguments of `prefill`."""
+    return (tower.embeddings, ints(rows, SIGHT_COLUMNS)) if tower else ()
+
+
 def compiler_options(plan: Plan) -> dict[str, Any]:
     if not plan.hardware.cuda:
         return {}
@@ -127,13 +143,15 @@ def compile_programs(plan: Plan, threads: Executor) -> dict[Any, Future[Any]]:
     picks = jax.eval_shape(lambda: sampler.initial_state(plan.slots, config.vocab_size))
     programs: dict[Any, Future[Any]] = {}
 
-    def add(key: Any, function: Callable[..., Any], *arguments: Any, donate: str = "") -> Any:
+    def add(
+        key: Any, function: Callable[..., Any], *arguments: Any, donate: str = "", **options: Any
+    ) -> Any:
         static = {"config", "form", "spans", "length"} & set(inspect.signature(function).parameters)
         jitted = jax.jit(function, static_argnames=static, donate_argnames=donate.split())
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Some donated buffers")
             lowered = jitted.lower(*arguments)
-        options = compiler_options(plan)
+        options |= compiler_options(plan)
         if function is prefill and form.mosaic:
             # A CUDA graph starts only once all of it is updated; launches keep ahead of a prefill.
             options["xla_gpu_enable_command_buffer"] = ""
@@ -144,7 +162,8 @@ def compile_programs(plan: Plan, threads: Executor) -> dict[Any, Future[Any]]:
         return jax.ShapeDtypeStruct((rows, config.width), plan.dtype)
 
     for rows in plan.prefill_rows:
-        shapes = (params, state, ints(rows // GRID, PREFILL_COLUMNS), table)
+        shapes: tuple[Any, ...] = (params, state, ints(rows // GRID, PREFILL_COLUMNS), table)
+        shapes += sight_shapes(plan.tower, rows)
         add(("prefill", rows), prefill, config, form, plan.decode_rows[0], *shapes, donate="state")
         add(("take", rows), take, hidden(rows), ints(plan.decode_rows[-1]))
     for rows in plan.decode_rows:
@@ -167,6 +186,9 @@ def compile_programs(plan: Plan, threads: Executor) -> dict[Any, Future[Any]]:
         )
     if config.drafter:
         _add_cycle(plan, picks, add)
+    if plan.tower:
+        for name, (function, arguments, donated) in plan.tower.programs().items():
+            add(name, function, *arguments, donate=donated, **plan.tower.compiler_options)
     staging, moved = staging_shape(plan), ints(capacity.transfer_pages)
     add("gather", take, state.pool, moved)
     add("place", place, state.pool, staging, moved, donate="pool")

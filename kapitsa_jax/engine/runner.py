@@ -13,6 +13,8 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from kapitsa_jax.engine import cuda, cycle, programs, sampler
 from kapitsa_jax.engine.device import HostPage, Result, Row, Run, Span
+from kapitsa_jax.engine.encoder import Encoder, Encoding
+from kapitsa_jax.engine.images import Cells
 from kapitsa_jax.engine.plan import Plan
 from kapitsa_jax.engine.requests import Sampling, Token, Tokens
 from kapitsa_jax.engine.sampler import Field
@@ -24,9 +26,8 @@ from pallas_kernels.work import MAX_RUN
 _ASKS_NOTHING = sampler.encode(Sampling())
 
 
-def allocate_state(plan: Plan) -> State:
+def allocate(plan: Plan, shapes: Any) -> Any:
     """Nothing reads state that it has not written, so the contents do not matter."""
-    shapes = plan.state
     if plan.hardware.cpu:
         # A callback that writes nothing leaves memory untouched, so it costs RAM only once used.
         return jax.jit(buffer_callback(lambda *_: None, shapes))()
@@ -58,9 +59,14 @@ class _Step:
 
 class Runner:
     def __init__(
-        self, plan: Plan, params: Params, state: State, compiled: Mapping[Any, Any]
+        self,
+        plan: Plan,
+        params: Params,
+        state: State,
+        compiled: Mapping[Any, Any],
+        encoder: Encoder | None,
     ) -> None:
-        self.plan, self.params, self.state = plan, params, state
+        self.plan, self.params, self.state, self.encoder = plan, params, state, encoder
         self.capacity, self.costs = plan.capacity, plan.costs
         kernels = "Mosaic" if plan.form.mosaic else "XLA"
         self.description = f"{plan.hardware.name}, {plan.dtype.name}, {kernels} kernels"
@@ -72,6 +78,7 @@ class Runner:
             rows: jax.device_put(self._blank_mask(rows))
             for rows in {*plan.decode_rows, *plan.cycle_rows}
         }
+        self._shifts = [0] * plan.slots  # Of rotary positions, as each slot's last span said.
         self._pages: list[list[int]] = [[] for _ in range(plan.slots)]
         self._table = np.zeros(plan.table_shape, np.int32)
         self._device_table: jax.Array | None = None
@@ -103,8 +110,10 @@ class Runner:
         for i, span in enumerate(spans):
             self._lay_out(span, inputs[tops[i] // GRID : tops[i + 1] // GRID], saves)
             inputs[i, programs.PICK] = tops[i] + len(span.tokens) - 1
+            self._shifts[span.slot] = span.sight.shift if span.sight else 0
+        sight = self.encoder.prefill_arguments(spans, tops, rows) if self.encoder else ()
         self.state, picked, hidden = self.programs["prefill", rows](
-            self.params, self.state, inputs, self._page_table(spans)
+            self.params, self.state, inputs, self._page_table(spans), *sight
         )
         for row, pages in saves:
             self._move("save", row, pages)
@@ -117,11 +126,16 @@ class Runner:
         awaited, read = self._sample(picked, picks)
         return _Step(awaited, lambda: list(map(Result, read(), scores())))
 
+    def encode(self, cells: Cells, rows: Tokens) -> Encoding:
+        assert self.encoder
+        return Encoding(self.encoder.launches(cells, rows), self.costs.flops_per_token)
+
     def decode(self, rows: Sequence[Row], at_least: int = 0) -> _Step:
         size = _fit(self.plan.decode_rows, max(len(rows), at_least))
-        inputs = np.full((size, programs.DECODE_COLUMNS), (-1, 0, 0), np.int32)
+        inputs = np.full((size, programs.DECODE_COLUMNS), (-1, 0, 0, 0), np.int32)
         inputs[: len(rows)] = [
-            (row.slot, row.position, -1 if row.token is None else row.token) for row in rows
+            (r.slot, r.position, -1 if r.token is None else r.token, self._shifts[r.slot])
+            for r in rows
         ]
         self.state, hidden = self.programs["decode", size](
             self.params, self.state, self._sampler.last, inputs, self._page_table(rows)
@@ -153,7 +167,11 @@ class Runner:
             slots = np.array([run.slot for run in runs] + [-1] * (size - len(runs)), np.int32)
             held = (self.state.pool, self.state.draft, slots, table)
             self.state = self.state.replace(draft=self.programs["draft", size](self.params, *held))
-        rows = [(run.slot, i, run.drafts + 1) for run in runs for i in range(run.drafts + 1)]
+        rows = [
+            (run.slot, i, run.drafts + 1, self._shifts[run.slot])
+            for run in runs
+            for i in range(run.drafts + 1)
+        ]
         size = _fit(self.plan.cycle_rows, max(len(rows), at_least[1]))
         inputs = np.zeros((size, cycle.COLUMNS), np.int32)
         inputs[: len(rows)], inputs[len(rows) :, 0] = rows, -1

@@ -4,12 +4,14 @@ import bisect
 import collections
 import dataclasses
 import itertools
+import math
 import operator
 from typing import Literal
 
 from kapitsa_jax.cache.index import Plan
 from kapitsa_jax.cache.keys import BLOCK_TOKENS, Key, blocks_for, common_depth, hash_prefix
 from kapitsa_jax.engine.device import Device, Row, Step
+from kapitsa_jax.engine.embeddings import Embeddings
 from kapitsa_jax.engine.prefill import Piece, Prefiller
 from kapitsa_jax.engine.requests import Output, Request, Token
 from kapitsa_jax.engine.seating import Seating
@@ -32,7 +34,7 @@ class _Flight:
     """A step that has been launched and not read."""
 
     step: Step
-    sequences: list[Sequence]
+    sequences: list[Sequence]  # Empty for the vision tower's step.
     pieces: list[Piece]  # Empty for a decode step.
     launched: float
     cycle: Cycle | None = None
@@ -51,12 +53,17 @@ class Scheduler:
         self._clock = clock
         self._stats = stats
         self._seating = Seating(device, cache, clock, stats)
-        self._prefiller = Prefiller(device.capacity, cache.memory, cache.rates, stats)
+        self._embeddings = Embeddings(device, stats)
+        self._prefiller = Prefiller(
+            device.capacity, cache.memory, self._embeddings, cache.rates, stats
+        )
         self._flights: collections.deque[_Flight] = collections.deque()
         self._arrivals = itertools.count()
         self._reconsider = False  # Something has changed that may let a waiting sequence in.
         self._on_hold = False  # A waiting sequence depends on a copy, a file or the time.
         self._decode_next = False
+        self._encode_next = True
+        self._awaits_pixels = False  # There was nothing else to launch.
         self._oldest_next = False
         self._last_end = 0.0
 
@@ -65,6 +72,8 @@ class Scheduler:
         """Whether `step` has more to do than to poll copies."""
         if self._flights or (self._reconsider and self.waiting):
             return True
+        if self._awaits_pixels:
+            return False
         return any(s.seat and not s.seat.load and not s.awaits_mask for s in self.running)
 
     @property
@@ -72,7 +81,7 @@ class Scheduler:
         return self._seating.slots.free
 
     def add(self, request: Request, root: Key) -> None:
-        length, prefix = len(request.prompt), hash_prefix(root, request.prompt)
+        length, prefix = len(request.prompt), hash_prefix(root, request.identity)
         sequence = self.sequences[request.id] = Sequence(
             request=request,
             rank=(request.background, next(self._arrivals)),
@@ -201,13 +210,16 @@ class Scheduler:
         if seat is None or seat.load or not self._capacity.snapshot_pages:
             return
         depth = seat.position // BLOCK_TOKENS
-        if seat.kept < depth and (depth + 1) * BLOCK_TOKENS < sequence.length:
+        end = (depth + 1) * BLOCK_TOKENS
+        encoded = self._embeddings.covers(sequence, seat.position, end)
+        if seat.kept < depth and end < sequence.length and encoded:
             seat.checkpoints.setdefault(depth + 1, False)
             self._prefill([self._prefiller.cut(sequence, seat, blocks=1, checkpoints=1)])
 
     # What a step holds.
 
     def _launch(self) -> bool:
+        self._awaits_pixels = False
         if self._flights and self.running and self.running[0].request.background:
             return False  # Real work is never more than one step away.
         prompts, replies = [], []
@@ -219,21 +231,38 @@ class Scheduler:
                 prompts.append(sequence)
             elif sequence.picked < sequence.max_tokens:
                 replies.append(sequence)
-        if replies and (self._decode_next or not prompts):
-            self._decode_next = False
-            return self._decode(replies)
-        if prompts:
-            self._decode_next = True
+        if prompts and not (replies and self._decode_next):
             hurried = bool(replies) or prompts[0].request.background
-            self._prefill(self._pack(prompts, hurried))
-        return bool(prompts)
+            stall = max(_STALL_SECONDS, self._cache.rates.decode.seconds(_STALL_STEPS))
+            if self._advance(prompts, stall if hurried else None):
+                self._decode_next = True
+                return True
+            self._awaits_pixels = not replies
+        if replies:
+            self._decode_next = False
+        return bool(replies) and self._decode(replies)
 
-    def _pack(self, prompts: list[Sequence], hurried: bool) -> list[Piece]:
+    def _advance(self, prompts: list[Sequence], seconds: float | None) -> bool:
+        """Launches a step of prefill, or of the vision tower. If both have work, they alternate."""
+        ready = self._embeddings.review(prompts)
+        if len(ready) < len(prompts) and (self._encode_next or not ready):
+            tokens, launched = self._capacity.step_tokens, self._clock.monotonic()
+            if seconds is not None and (each := self._cache.rates.token_seconds(0)):
+                tokens = min(tokens, math.ceil(seconds / each))
+            if step := self._embeddings.encode(tokens):
+                self._flights.append(_Flight(step, [], [], launched))
+                self._encode_next = False
+                return True
+        if ready:
+            self._encode_next = True
+            self._prefill(self._pack(ready, seconds))
+        return bool(ready)
+
+    def _pack(self, prompts: list[Sequence], seconds: float | None) -> list[Piece]:
         """Short prompts go first, but the oldest never misses two steps running."""
         oldest = prompts[0]
         prompts.sort(key=lambda s: (not (self._oldest_next and s is oldest), _left(s)))
-        stall = max(_STALL_SECONDS, self._cache.rates.decode.seconds(_STALL_STEPS))
-        pieces = self._prefiller.pack(prompts, stall if hurried else None)
+        pieces = self._prefiller.pack(prompts, seconds)
         self._oldest_next = all(piece.sequence is not oldest for piece in pieces)
         return pieces
 
@@ -301,7 +330,7 @@ class Scheduler:
         seconds = self._time(flight)
         if flight.cycle:
             self.speculator.settle(flight.cycle, flight.sequences, results, seconds)
-        elif not flight.pieces:
+        elif results and not flight.pieces:
             self.speculator.record_plain(len(results), seconds)
         for index, (sequence, result) in enumerate(zip(flight.sequences, results, strict=True)):
             sequence.in_flight -= 1
@@ -337,6 +366,8 @@ class Scheduler:
     def _time(self, flight: _Flight) -> float:
         start = max(flight.launched, self._last_end)
         self._last_end = end = self._clock.monotonic() if flight.ended is None else flight.ended
+        if not flight.sequences:
+            return end - start
         if not flight.pieces:
             self._cache.rates.decode.add(1, start, end)
             return end - start

@@ -10,13 +10,14 @@ import jax
 
 from kapitsa_jax.engine import kept
 from kapitsa_jax.engine.core import Engine
+from kapitsa_jax.engine.encoder import Encoder
 from kapitsa_jax.engine.hardware import claim_gpu, find_hardware, keep_programs, unclaimed_gpu_bytes
 from kapitsa_jax.engine.namespace import describe_arithmetic, make_namespace
 from kapitsa_jax.engine.options import ModelOptions, TierOptions
 from kapitsa_jax.engine.plan import GIB, Plan, make_plan, share_gpu
 from kapitsa_jax.engine.probe import run_probe
 from kapitsa_jax.engine.programs import compile_programs
-from kapitsa_jax.engine.runner import Runner, allocate_state
+from kapitsa_jax.engine.runner import Runner, allocate
 from kapitsa_jax.errors import StartupError
 from kapitsa_jax.models import families, weights
 from kapitsa_jax.models.checkpoint import Checkpoint
@@ -24,6 +25,7 @@ from kapitsa_jax.models.drafters.loading import MTP, Found, find_drafter, has_mt
 from kapitsa_jax.models.drafters.ngram import Ngram
 from kapitsa_jax.models.snapshots import size_of
 from kapitsa_jax.models.source import Source, find_source
+from kapitsa_jax.models.vision import Weights
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,9 +62,13 @@ def open_device(options: ModelOptions, source: Source | None = None) -> Opened:
 def start_device(source: Source, checkpoint: Checkpoint | None, options: ModelOptions) -> Opened:
     """Without a checkpoint the weights are random."""
     config = families.configure(source)
+    if not options.max_image_tokens:
+        config = dataclasses.replace(config, tower=None)
     if checkpoint:
         config = checkpoint.fit(config)
         checkpoint.check(weights.published_tensors(config))
+        if config.tower:
+            checkpoint.under("").check(weights.tensors_of(list(config.tower.groups())))
     name = options.drafter or (MTP if has_mtp(source, checkpoint) else "ngram")
     name = name.lower() if name.lower() in ("none", "ngram", MTP) else name
     found = None if name in ("none", "ngram") else find_drafter(name, source, config, checkpoint)
@@ -93,7 +99,9 @@ def start_device(source: Source, checkpoint: Checkpoint | None, options: ModelOp
 
 def _build(plan: Plan, checkpoint: Checkpoint | None, drafter: Found | None) -> Opened:
     path = kept.path_for(plan)
-    state = allocate_state(plan)  # First, while memory is in one piece.
+    # First, while memory is in one piece.
+    tower = plan.tower
+    state, buffers = allocate(plan, (plan.state, tower and (tower.keys, tower.embeddings)))
     with ThreadPoolExecutor(os.cpu_count(), "compile") as threads:
         old = kept.load(path, threads) if path else None
         compiling, arithmetic = old or (compile_programs(plan, threads), describe_arithmetic(plan))
@@ -104,11 +112,26 @@ def _build(plan: Plan, checkpoint: Checkpoint | None, drafter: Found | None) -> 
         if drafter and plan.config.drafter:
             own, own_content = drafter.load(plan.dtype)
             params, content = params.replace(drafter=own), content + own_content
-        runner = Runner(plan, params, state, {key: f.result() for key, f in compiling.items()})
+        groups, seen = _load_tower(plan, checkpoint)
+        compiled = {key: future.result() for key, future in compiling.items()}
+    runner = Runner(
+        plan, params, state, compiled, tower and Encoder(tower, groups, buffers, compiled)
+    )
     if path and not old:
         kept.save(path, runner.programs, arithmetic)
     probe = run_probe(runner)
-    return Opened(runner, make_namespace(arithmetic, content, probe.bits), probe.invariant)
+    return Opened(runner, make_namespace(arithmetic, content + seen, probe.bits), probe.invariant)
+
+
+def _load_tower(plan: Plan, checkpoint: Checkpoint | None) -> tuple[list[Weights], bytes]:
+    """The weights of each of its groups, and their hash."""
+    if plan.config.tower is None:
+        return [], b""
+    groups = list(plan.config.tower.groups())
+    if checkpoint is None:
+        return list(weights.random_parts(groups, plan.dtype).values()), b""
+    packed, content = weights.load_parts(groups, plan.dtype, checkpoint.under(""))
+    return list(packed.values()), content
 
 
 def _announce(name: str, plan: Plan, drafter: str, random: bool) -> None:
@@ -123,6 +146,7 @@ def _announce(name: str, plan: Plan, drafter: str, random: bool) -> None:
         f"Device cache: {'up to ' if cpu else ''}"
         f"{capacity.pages * capacity.page_bytes / GIB:.2f} GiB; "
         f"context up to {capacity.max_context} tokens; {capacity.slots} sequences at once"
+        + (f"; images up to {capacity.image_tokens} tokens each" if plan.tower else "")
     )
 
 

@@ -11,6 +11,7 @@ class Stats:
     tokens_computed: int = 0  # Prompt tokens, again if a pause made them be computed again.
     tokens_generated: int = 0
     tokens_replayed: int = 0  # Generated tokens fed again after a pause.
+    images_encoded: int = 0
     draft_cycles: int = 0  # Times that one sequence had drafts verified.
     tokens_drafted: int = 0
     drafts_accepted: int = 0  # A cycle gives one token more than it accepts.

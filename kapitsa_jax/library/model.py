@@ -85,7 +85,7 @@ class Model:
         self.max_context = engine.capacity.max_context
         self.chat, self.engine = chat, engine
         self._grammars = functools.cache(lambda: Grammars(chat.vocabulary()))
-        chat.tokenizer.limit = max(chat.tokenizer.limit, 2 * self.max_context)
+        chat.adapt(engine.capacity)
 
     def __enter__(self) -> Self:
         return self

@@ -11,6 +11,7 @@ import numpy as np
 import safetensors
 
 from kapitsa_jax.errors import StartupError
+from kapitsa_jax.models import vision
 from kapitsa_jax.models.config import Config, Tensor
 from kapitsa_jax.models.source import read_json
 from kapitsa_jax.models.stacks import with_stacks
@@ -33,8 +34,14 @@ class Checkpoint:
         self._root = next((root for root in _ROOTS if EMBEDDING in self.under(root)), _ROOTS[-1])
 
     def fit(self, config: Config) -> Config:
-        """As in transformers, a head that the files hold is used even if the config ties it."""
-        return dataclasses.replace(config, tied=config.tied and HEAD not in self._files)
+        """As in transformers, a head that the files hold is used even if the config ties it.
+
+        Text fine-tunes often keep the tower's config and drop its weights.
+        """
+        tower = config.tower if any(name.startswith(vision.ROOT) for name in self._files) else None
+        return dataclasses.replace(
+            config, tied=config.tied and HEAD not in self._files, tower=tower
+        )
 
     def under(self, root: str) -> "Checkpoint":
         """The same files, with names below another root."""

@@ -2,13 +2,16 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 
 from kapitsa_jax.models.drafters.drafter import Drafter
 from pallas_kernels.work import Chunks, Rows, Runs
+
+if TYPE_CHECKING:
+    from kapitsa_jax.models.vision import Tower
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +95,7 @@ class Config:
     head_size: int
     frequencies: tuple[float, ...]  # Rotary: one for each pair of a head's columns.
     max_context: int
+    tower: "Tower | None" = None  # Turns images into embeddings.
     drafter: Drafter | None = None
 
     @property

@@ -1,7 +1,9 @@
 """The supported families, by the `model_type` of their config.json."""
 
+import dataclasses
+
 from kapitsa_jax.errors import StartupError
-from kapitsa_jax.models import llama, nemotron_h, qwen3_5, qwen3_5_moe
+from kapitsa_jax.models import llama, nemotron_h, qwen3_5, qwen3_5_moe, vision
 from kapitsa_jax.models.config import Config
 from kapitsa_jax.models.source import Source
 
@@ -28,4 +30,5 @@ def configure(source: Source) -> Config:
     if any(c.get(name) for c in (outer, text) for name in ("quantization_config", "quantization")):
         raise StartupError(f"{source.name} is quantised; use its bfloat16 or float32 weights.")
     tied = outer.get("tie_word_embeddings", text.get("tie_word_embeddings"))
-    return FAMILIES[family]({**text, "tie_word_embeddings": tied})
+    config = FAMILIES[family]({**text, "tie_word_embeddings": tied})
+    return dataclasses.replace(config, tower=vision.configure(source, config))

@@ -31,6 +31,9 @@ class State(struct.PyTreeNode):
 class Batch(struct.PyTreeNode):
     tokens: jax.Array  # int32[rows]
     work: Rows | Chunks
+    # Rotary positions, if not those of `work`: int32[rows], or [rows, 3] for the tower's axes.
+    rotary: jax.Array | None = None
+    embeddings: jax.Array | None = None  # [rows, width], in place of the tokens' own.
 
 
 class Outputs(struct.PyTreeNode):
@@ -52,8 +55,11 @@ def step(
     work = batch.work
     frequencies = np.zeros(config.head_size // 2, np.float32)
     frequencies[: len(config.frequencies)] = config.frequencies
-    cos, sin = rotary.angles(token_positions(work), jnp.asarray(frequencies), work)
-    stream = params.embedding[batch.tokens]
+    positions = token_positions(work) if batch.rotary is None else batch.rotary
+    if config.tower and positions.ndim == 2:
+        positions = positions[:, np.resize(config.tower.axes, len(frequencies))]
+    cos, sin = rotary.angles(positions, jnp.asarray(frequencies), work)
+    stream = params.embedding[batch.tokens] if batch.embeddings is None else batch.embeddings
     parts = jnp.zeros_like(stream)[:, None]
     pool, fixed, pending, streams, plane = state.pool, [], [], [], 0
     for layer, scale, weights, held in zip(

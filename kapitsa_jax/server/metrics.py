@@ -22,6 +22,7 @@ _ENGINE: list[tuple[str, str, str, tuple[str, tuple[str, ...]] | None]] = [
     ("computed_tokens_total", "Prompt tokens computed.", "tokens_computed", None),
     ("generated_tokens_total", "Tokens generated.", "tokens_generated", None),
     ("replayed_tokens_total", "Generated tokens fed again after a pause.", "tokens_replayed", None),
+    ("encoded_images_total", "Images that the vision tower encoded.", "images_encoded", None),
     ("draft_cycles_total", "Times that a sequence had drafts verified.", "draft_cycles", None),
     ("drafted_tokens_total", "Draft tokens verified.", "tokens_drafted", None),
     ("accepted_tokens_total", "Draft tokens accepted.", "drafts_accepted", None),

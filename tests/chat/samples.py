@@ -99,13 +99,17 @@ def _trained_tokenizer():
     backend.train_from_iterator(pydoc_data.topics.topics.values(), trainer)
     backend.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
     backend.add_tokens([tokenizers.AddedToken(tag, normalized=False) for tag in TAGS])
+    backend.add_special_tokens(["<|vision_start|>", "<|vision_end|>", "<|image_pad|>"])
     return backend
 
 
-def write_text_files(folder, template=XML_TEMPLATE):
+def write_text_files(folder, template=XML_TEMPLATE, tower=False):
     """The tiny hybrid's config beside a tokenizer with real merges, laid out as Qwen's is."""
     folder.mkdir(parents=True, exist_ok=True)
     config = {**find_source("tiny-hybrid").config, "vocab_size": 4096}
+    if tower:
+        config["vision_config"] = {"depth": 1, "hidden_size": 64, "intermediate_size": 64}
+        config["image_token_id"] = _trained_tokenizer().token_to_id("<|image_pad|>")
     (folder / "config.json").write_text(json.dumps(config))
     _trained_tokenizer().save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|im_end|>"}))

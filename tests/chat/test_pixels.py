@@ -2,8 +2,6 @@
 
 import base64
 import json
-import struct
-import zlib
 
 import hypothesis
 import numpy as np
@@ -16,7 +14,7 @@ from kapitsa_jax.chat.conversation import ImageFile
 from kapitsa_jax.errors import RequestError, StartupError
 from kapitsa_jax.models.preprocessing import read_preprocessing
 from kapitsa_jax.models.source import Source
-from tests.pictures import image_file, picture, saved
+from tests.pictures import claiming, image_file, picture, saved
 
 CONFIG = {"vision_config": {"patch_size": 16}}
 PUBLISHED = read_preprocessing(Source("", CONFIG, None))
@@ -170,13 +168,6 @@ def test_base64_as_tools_write_it():
     wrapped = base64.encodebytes(data).decode()
     for text in (wrapped, wrapped.replace("\n", "\r\n"), base64.urlsafe_b64encode(data).decode()):
         assert pixels.measure(ImageFile(text.rstrip("=\r\n"), "")) == UPRIGHT.size
-
-
-def claiming(width, height):
-    """A PNG whose header gives this size."""
-    data = saved(UPRIGHT)
-    header = b"IHDR" + struct.pack(">II", width, height) + data[24:29]
-    return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
 
 
 @pytest.mark.parametrize(

@@ -143,7 +143,7 @@ def test_a_mark_becomes_a_hint(model):
 )
 def test_the_next_prefix_is_the_next_prompt_up_to_its_new_turn(model, reply, following):
     before = (SYSTEM, USER, CALLING, RESULT)
-    prefix = text(model, build_next_prefix(model, chat(*before), reply))
+    prefix = text(model, build_next_prefix(model, chat(*before), reply).tokens)
     whole = text(model, build_prompt(model, chat(*before, reply, following)).tokens)
     assert whole.startswith(prefix)
     assert whole.removeprefix(prefix).startswith("<|im_start|>user")

@@ -9,6 +9,7 @@ import numpy as np
 
 from kapitsa_jax.engine.core import Engine
 from kapitsa_jax.engine.hardware import find_hardware
+from kapitsa_jax.engine.images import Image
 from kapitsa_jax.engine.options import ModelOptions, TierOptions
 from kapitsa_jax.engine.startup import start_device
 from kapitsa_jax.models.source import find_source
@@ -18,9 +19,19 @@ LLAMA = {"model_type": "llama", "num_hidden_layers": 2}
 WIDE = {"hidden_size": 640}
 SHORT_RING = {"sliding_window": 128}  # Of the MTP head.
 MOSAIC = {"kernels": "mosaic"}
+SMALL_TOWER = {
+    "vision_config": {
+        "depth": 2,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_heads": 2,
+        "patch_size": 2,
+    }
+}
+TOWER = {"vision_config": {"depth": 2, "hidden_size": 1024, "intermediate_size": 4096}}
 # Name: the preset, changes to its config, and options.
 CPU_SETUPS = {
-    "hybrid-float32": ("tiny-hybrid", WIDE, {"drafter": "tiny-dflash2"}),
+    "hybrid-float32": ("tiny-hybrid", WIDE | SMALL_TOWER, {"drafter": "tiny-dflash2"}),
     "moe-bfloat16": ("tiny-moe", WIDE | SHORT_RING, {"dtype": "bfloat16", "drafter": "mtp"}),
     "llama-float32": ("tiny-hybrid", WIDE | LLAMA, {"drafter": "tiny-dflash"}),
     "nemotron-float32": ("tiny-nemotron", WIDE, {"drafter": "ngram"}),
@@ -28,15 +39,39 @@ CPU_SETUPS = {
 GPU_SETUPS = {
     "nemotron-mosaic": ("nemotron-3-nano-4b", {"hybrid_override_pattern": "M-M*-"}, MOSAIC),
     "moe-mosaic": ("qwen3.5-35b-a3b", {"num_hidden_layers": 4} | SHORT_RING, MOSAIC),
-    "4b-mosaic": ("qwen3.5-4b", {"num_hidden_layers": 8}, MOSAIC | {"drafter": "tiny-dflash2"}),
+    "4b-mosaic": (
+        "qwen3.5-4b",
+        {"num_hidden_layers": 8} | TOWER,
+        MOSAIC | {"drafter": "tiny-dflash2"},
+    ),
     "mtp-mosaic": (
         "qwen3.5-4b",
         {"num_hidden_layers": 4} | SHORT_RING,
         MOSAIC | {"drafter": "mtp"},
     ),
-    "4b-xla": ("qwen3.5-4b", {"num_hidden_layers": 8}, {"kernels": "xla", "drafter": "ngram"}),
+    "4b-xla": (
+        "qwen3.5-4b",
+        {"num_hidden_layers": 8} | TOWER,
+        {"kernels": "xla", "drafter": "ngram"},
+    ),
     "llama-mosaic": ("qwen3.5-4b", LLAMA | {"head_dim": 128}, MOSAIC | {"drafter": "tiny-dflash"}),
 }
+
+
+def tokens(seed, length):
+    return np.random.default_rng(seed).integers(0, 512, length, dtype=np.int32)
+
+
+# Past one round of the decode kernel's splits. A short reply crosses into a new page.
+PROMPT = tokens(0, 1145)
+# To a model with a tower, these stretches of it are images: start, rows, columns. Checkpoints at
+# 192 and 640 fall inside the first two, and the third is several tiles on a CPU.
+IMAGES = [(130, 4, 17), (590, 8, 7), (720, 16, 20)]
+
+
+def image(seed, start, rows, columns, cell):
+    shape = (rows, columns, cell, cell, 3)
+    return Image.of(np.random.default_rng(seed).integers(0, 256, shape, np.uint8), start)
 
 
 def setups():
@@ -54,6 +89,7 @@ def open_setup(name, drafter=None):
     options = options | ({"drafter": drafter} if drafter else {})
     if find_hardware().cpu:
         sizes = {"device_cache_gib": 0.03, "max_sequences": 12, "step_tokens": 512}
+        sizes["max_image_tokens"] = 320
     else:
         sizes = {"device_cache_gib": 2.0, "max_sequences": 40}
     return start_device(source, None, ModelOptions(model=preset, **(sizes | options)))
@@ -79,11 +115,25 @@ class Narrowed:
         return getattr(self._runner, name)
 
 
+class Showing(Engine):
+    """Gives a request that has no images of its own those that it shares with `PROMPT`."""
+
+    def submit(self, request):
+        tower = self.device.plan.config.tower
+        if tower and not request.images:
+            images = (image(seed, *place, tower.cell) for seed, place in enumerate(IMAGES))
+            shared = (i for i in images if np.array_equal(request.prompt[: i.end], PROMPT[: i.end]))
+            request = dataclasses.replace(request, images=tuple(shared))
+        super().submit(request)
+
+
 def fresh_engine(opened, tiers=None, drafts=0, **limits):
     """An engine with an empty cache, on a device whose every bit of state is set: all NaN."""
     tiers = tiers or TierOptions(host_cache_gib=0)
     opened.runner.state = _all_ones(opened.runner.state)
-    engine = Engine(Narrowed(opened.runner, **limits), opened.namespace, tiers)
+    if encoder := opened.runner.encoder:
+        encoder.keys, encoder.embeddings = _all_ones((encoder.keys, encoder.embeddings))
+    engine = Showing(Narrowed(opened.runner, **limits), opened.namespace, tiers)
     engine.reading, engine.drafts = "always", drafts
     return engine
 

@@ -13,7 +13,7 @@ from kapitsa_jax.engine.device import Span
 from kapitsa_jax.engine.options import TierOptions
 from kapitsa_jax.engine.requests import Request, Sampling
 from pallas_kernels import matmul
-from tests.device.harness import fresh_engine, open_setup, setups, watch
+from tests.device.harness import PROMPT, fresh_engine, image, open_setup, setups, tokens, watch
 
 SAMPLINGS = {
     "greedy": Sampling(),
@@ -27,16 +27,8 @@ SAMPLINGS = {
         top_logprobs=5,
     ),
 }
-# Past one round of the decode kernel's splits. The reply crosses into a new page.
-LENGTH, REPLY = 1145, 14
+LENGTH, REPLY = len(PROMPT), 14
 _ids = itertools.count()
-
-
-def tokens(seed, length):
-    return np.random.default_rng(seed).integers(0, 512, length, dtype=np.int32)
-
-
-PROMPT = tokens(0, LENGTH)
 
 
 def request(prompt=PROMPT, sampling=SAMPLINGS["seeded"], max_tokens=REPLY, **fields):
@@ -175,6 +167,31 @@ def test_a_snapshot_outlasts_forks_and_evictions(opened, sampling, cold):
     run = watch(engine, request(sampling=sampling))
     assert run.reuse.device == 640
     assert run.differences(cold) == []
+
+
+@pytest.mark.parametrize("tier", ["device", "disk"])
+def test_two_images_of_one_size_after_the_same_text(opened, tier, tmp_path):
+    if (tower := opened.runner.plan.config.tower) is None:
+        pytest.skip("has no vision tower")
+
+    def showing(seed):
+        # Only its first token is in the second block, and it is more than a tile on a GPU.
+        size = (9, 11) if opened.runner.plan.hardware.cpu else (23, 25)
+        return request(PROMPT[:800], images=(image(seed, 127, *size, tower.cell),), hints=(127,))
+
+    colds = [watch(fresh_engine(opened), showing(seed)) for seed in (1, 2)]
+    assert "tokens" in colds[0].differences(colds[1])
+    tiers = TierOptions(cache_dir=tmp_path if tier == "disk" else None, host_cache_gib=0)
+    engine = fresh_engine(opened, tiers)
+    for seed, reused, encoded in ((1, 0, 1), (2, 64, 1), (1, 768, 0), (2, 768, 0)):
+        if tier == "disk":
+            engine.close()
+            engine = fresh_engine(opened, tiers)
+        before = engine.stats.images_encoded
+        run = watch(engine, showing(seed))
+        assert run.differences(colds[seed - 1]) == []
+        assert (getattr(run.reuse, tier), engine.stats.images_encoded - before) == (reused, encoded)
+    engine.close()
 
 
 def test_a_token_does_not_depend_on_later_ones_in_its_chunk(opened):

@@ -104,7 +104,7 @@ def test_full_size_steps_lower_for_cuda(preset):
     table, shared = ints(*plan.table_shape), (plan.params, plan.state)
     for function, inputs in (
         (functools.partial(programs.prefill, plan.config, plan.form, 8), [ints(64, 70)]),
-        (functools.partial(programs.decode, plan.config, plan.form), [ints(64), ints(32, 3)]),
+        (functools.partial(programs.decode, plan.config, plan.form), [ints(64), ints(32, 4)]),
     ):
         traced = jax.jit(function).trace(*shared, *inputs, table)
         text = traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -18,12 +18,12 @@ SHARED = Path(__file__).parents[3] / "shared" / "configs"
 needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="needs the published configs")
 
 
-def listed_shapes(name):
+def listed_shapes(name, tower=False):
     return {
         pattern.format(*numbers): shape
         for pattern, (shape, *values) in LISTED[name].items()
         for numbers in itertools.product(*values)
-        if not pattern.startswith("model.visual.")
+        if pattern.startswith("model.visual.") == tower
     }
 
 
@@ -59,7 +59,18 @@ def test_every_published_config_is_its_preset():
     paths = sorted(SHARED.glob("*.json"))
     assert {path.stem for path in paths} == set(LISTED)
     for path in paths:
-        assert configure(path.stem, read_json(path)) == configure(path.stem), path.stem
+        text = dataclasses.replace(configure(path.stem, read_json(path)), tower=None)
+        assert text == configure(path.stem), path.stem
+
+
+@needs_shared
+@pytest.mark.parametrize("name", [name for name in LISTED if name.startswith("qwen")])
+def test_a_tower_has_the_published_names_shapes_and_parameter_count(name, tmp_path):
+    config = configure(name, read_json(SHARED / f"{name}.json"))
+    theirs, ours = listed_shapes(name, tower=True), weights.tensors_of(list(config.tower.groups()))
+    assert {name: list(tensor.shape) for name, tensor in ours.items()} == theirs
+    assert hollow_checkpoint(tmp_path, listed_shapes(name) | theirs).fit(config).tower
+    assert hollow_checkpoint(tmp_path, listed_shapes(name)).fit(config).tower is None
 
 
 @pytest.mark.parametrize(

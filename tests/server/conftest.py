@@ -7,7 +7,7 @@ from tests.server.harness import Server
 @pytest.fixture(scope="session")
 def _xml_server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
-    model = write_text_files(folder / "model")
+    model = write_text_files(folder / "model", tower=True)
     with Server(folder, f"--model={model}", "--max_context=8192", "--disk_cache_gib=0") as server:
         yield server
 
@@ -25,7 +25,7 @@ def locked(tmp_path_factory):
 
 @pytest.fixture
 def server(_xml_server):
-    """One shared server on the stand-in device, whose model writes its calls in XML."""
+    """One shared server on the stand-in device, whose model sees, and writes calls in XML."""
     _xml_server.say("Hello there.")
     yield _xml_server
     assert "Traceback" not in _xml_server.log and "failed" not in _xml_server.log

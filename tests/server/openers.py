@@ -6,7 +6,7 @@ from kapitsa_jax.chat.model import load_chat_model
 from kapitsa_jax.engine.core import Engine
 from kapitsa_jax.errors import StartupError
 from tests.server.scripted import Scripted
-from tests.standin import StandIn
+from tests.standin import SEEING, StandIn
 
 
 def open_standin(options, tiers, script, source):
@@ -16,6 +16,7 @@ def open_standin(options, tiers, script, source):
         slots=options.max_sequences or 8,
         max_context=options.max_context or 131072,
         pages=4096,
+        **(SEEING if "vision_config" in source.config else {}),
     )
     device.log = _Nothing()
     return Engine(Scripted(device, load_chat_model(source), script), b"stand-in", tiers)

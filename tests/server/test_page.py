@@ -6,6 +6,8 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.pictures import data_url, picture, saved
+
 MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script><b>bold</b>'
 
 
@@ -86,6 +88,40 @@ def test_the_cache_view_draws_a_fork_and_a_reply_explains_it(page, locked):
     rows = tree.locator("circle").evaluate_all("dots => dots.map(dot => dot.getAttribute('cy'))")
     assert len(set(rows)) > 1
     assert "question" not in page.locator("#cache").inner_html()
+
+
+PASTE = """async (box, url) => {
+    const bytes = Uint8Array.from(atob(url.split(",")[1]), (c) => c.charCodeAt(0));
+    const clipboardData = new DataTransfer();
+    clipboardData.items.add(new File([bytes], "shot.png", { type: "image/png" }));
+    box.dispatchEvent(new ClipboardEvent("paste", { clipboardData, cancelable: true }));
+}"""
+
+
+def test_images_are_attached_pasted_and_kept_through_an_edit(server, page, locked):
+    server.say("Blind.", cued={"<|vision_end|><|vision_start|>": "Two."})
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="Attach image").click()
+    files = [saved(picture(seed), "JPEG") for seed in (1, 2)]
+    chooser.value.set_files([{"name": "a", "mimeType": "image/jpeg", "buffer": f} for f in files])
+    expect(page.locator("#attached img")).to_have_count(2)
+    page.get_by_label("Message", exact=True).evaluate(PASTE, pasted := data_url(picture(3)))
+    expect(page.locator("#attached img")).to_have_count(3)
+    page.get_by_role("button", name="Remove image").first.click()
+    send(page, "")
+    expect(replies(page)).to_have_text("Two.")
+    page.get_by_role("button", name="Edit").click()
+    page.get_by_label("Edited message").fill("How many?")
+    page.get_by_role("button", name="Resend").click()
+    expect(page.locator(".content")).to_have_text(["How many?", "Two."])
+    shown = page.locator("img").evaluate_all("all => all.map(i => [i.src, i.naturalWidth])")
+    assert shown == [[data_url(files[1], "image/jpeg"), 160], [pasted, 160]]
+
+    page.goto(locked.url)
+    page.get_by_label("API key").fill("sk-one")
+    page.keyboard.press("Tab")
+    expect(page.locator("#status")).to_have_text("tiny-hybrid")
+    expect(page.locator("#attach")).to_be_hidden()
 
 
 def test_markup_stays_text(server, page):
