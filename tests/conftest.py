@@ -1,5 +1,13 @@
 import os
 
+import pytest
+
 # Tests open several engines, in this process and in others, so none may take the whole GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.9")
+
+
+@pytest.fixture(scope="session")
+def user_cache(tmp_path_factory):
+    """One for all commands that open the tiny hybrid with no flags, so that it is compiled once."""
+    return tmp_path_factory.mktemp("user-cache")

@@ -69,7 +69,9 @@ def time_kapitsa(args: argparse.Namespace) -> None:
 
     source = find_source(args.preset.stem)
     chat = load_chat_model(dataclasses.replace(source, folder=args.tokenizer))
-    options = ModelOptions(model=source.name, device_cache_gib=args.device_cache_gib)
+    options = ModelOptions(
+        model=source.name, device_cache_gib=args.device_cache_gib, drafter="none"
+    )
     engine = open_engine(options, TierOptions(host_cache_gib=0), source)
     model = KapitsaLM(Model(source, chat, engine))
     for seed, style in enumerate(args.styles):

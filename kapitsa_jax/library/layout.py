@@ -28,7 +28,9 @@ class Layout:
                 self._order.append(f"{layer.prefix}kv")
                 plane += layer.block.planes
             for path, leaf in jax.tree.leaves_with_path(layer.block.fixed_state(1, dtype)):
-                name = layer.prefix + (jax.tree_util.keystr(path, True, ".") or "state")
+                name = layer.prefix + (
+                    jax.tree_util.keystr(path, simple=True, separator=".") or "state"
+                )
                 self.fixed[name] = jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype)
                 self._order.append(name)
         if plane < config.planes:

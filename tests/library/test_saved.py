@@ -1,14 +1,15 @@
 """Saved snapshots and `kapitsa diff`. The fixture is in format 1, which must keep opening."""
 
 import dataclasses
+import os
 import shutil
 import subprocess
-import sys
 
 import numpy as np
 import pytest
 
 from kapitsa_jax import SnapshotError, compare, load_snapshot
+from kapitsa_jax.cli import diff as command
 from kapitsa_jax.library import snapshot as snapshots
 from tests.chat.samples import ROOT
 
@@ -16,9 +17,16 @@ FIXTURE = ROOT / "tests" / "fixtures" / "snapshot-v1"
 KV, REC = "layers.1.self_attn.kv", "layers.0.linear_attn.rec"
 
 
-def diff(*paths):
-    command = [sys.executable, "-m", "kapitsa_jax.cli.main", "diff", *map(str, paths)]
-    return subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+@pytest.fixture
+def diff(capsys, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+
+    def diff(*paths):
+        with pytest.raises(SystemExit) as exit:
+            command.main(list(map(str, paths)))
+        return subprocess.CompletedProcess(paths, exit.value.code, *capsys.readouterr())
+
+    return diff
 
 
 def test_format_1_opens():
@@ -28,7 +36,7 @@ def test_format_1_opens():
     assert (snapshot.leaves[KV].dtype.name, snapshot.leaves[KV][69, 1, 1]) == ("bfloat16", 69)
 
 
-def test_diff_names_the_first_layer_and_position_and_sets_its_status(tmp_path):
+def test_diff_names_the_first_layer_and_position_and_sets_its_status(tmp_path, diff):
     snapshot = load_snapshot(FIXTURE)
     leaves = {name: leaf.copy() for name, leaf in snapshot.leaves.items()}
     leaves[KV][33:, 1] *= 2

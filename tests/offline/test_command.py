@@ -16,12 +16,6 @@ SOUND = ["-m", "tests.offline.launcher", "sound", "bench"]
 FAULTY = ["-m", "tests.offline.launcher", "faulty", "bench"]
 
 
-@pytest.fixture(scope="module")
-def user_cache(tmp_path_factory):
-    """One for all tests, so that the model is compiled once."""
-    return tmp_path_factory.mktemp("user-cache")
-
-
 @pytest.fixture
 def start(tmp_path, user_cache):
     (tmp_path / "tmp").mkdir()

@@ -123,7 +123,9 @@ def test_results_are_only_resumed_by_the_run_that_began_them(run, tmp_path):
 def test_a_run_that_began_in_format_1_resumes(run, tmp_path):
     folder = shutil.copytree(ROOT / "tests" / "fixtures" / "eval-v1", tmp_path / "old")
     first, fresh = read_results(folder / "out.jsonl"), run(folder / "in.jsonl")
-    old, new = (json.loads(Path(f"{p}.run.json").read_text()) for p in (folder / "out.jsonl", fresh))
+    old, new = (
+        json.loads(Path(f"{p}.run.json").read_text()) for p in (folder / "out.jsonl", fresh)
+    )
     # The preset's template may have changed since.
     (folder / "out.jsonl.run.json").write_text(json.dumps(old | {"text": new["text"]}))
     output = run(folder / "in.jsonl", folder / "out.jsonl")

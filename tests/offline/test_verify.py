@@ -8,6 +8,7 @@ import pytest
 from kapitsa_jax.engine.options import TierOptions
 from kapitsa_jax.offline.verify import Verifier
 from tests.chat.samples import ROOT
+from tests.device.harness import fresh_engine, open_setup, setups
 from tests.library.models import standin_engine
 from tests.offline.faulty import OffInACrowd, OffWhenRestored, OffWhenSpeculating
 from tests.standin import DRAFTING, StandIn
@@ -49,3 +50,11 @@ def test_a_difference_sets_the_exit_status_and_no_cache_is_left(tmp_path):
     assert result.returncode == 1 and "does not hold here: batched" in result.stderr
     assert "batched     DIFFER   from token" in result.stdout
     assert not list(tmp_path.iterdir())
+
+
+def test_the_promise_holds_on_a_real_device(tmp_path):
+    tiers = TierOptions(cache_dir=tmp_path, host_cache_gib=0)
+    engine = fresh_engine(open_setup(next(iter(setups()))), tiers, slots=4)
+    rows = {row.way: row for row in Verifier(engine, tiers, 160, 16).rows()}
+    engine.close()
+    assert [way for way in WAYS if rows[way].verdict != "same"] == ["host"]
