@@ -1,9 +1,10 @@
 """Replays traces through the real scheduler and cache, with no model, to compare eviction."""
 
+import collections
 import dataclasses
 import heapq
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
 from kapitsa_jax.cache.eviction import Policy, compute_per_byte, least_recently_used
@@ -13,13 +14,19 @@ from kapitsa_jax.engine.core import Engine
 from kapitsa_jax.engine.options import TierOptions
 from kapitsa_jax.engine.requests import Request
 from kapitsa_jax.offline.results import Result, skipped
-from kapitsa_jax.offline.traces import Trace
+from kapitsa_jax.offline.traces import Trace, TraceRequest
 
 _SECTION = "policy"
 # Qwen3.5-4B in bfloat16.
 _PAGE_BYTES = 2 << 20
 _SNAPSHOT_PAGES = 25
 _VOCAB_SIZE = 248320
+
+
+@dataclasses.dataclass(frozen=True)
+class Simulated:
+    reused: list[int]  # Tokens, for each request in the order of time.
+    held_bytes: int  # By all replicas, at the end.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,8 +87,7 @@ class _TraceClock:
 def compare_policies(traces: Sequence[Trace], sizes_gib: Sequence[float]) -> Iterator[Result]:
     """For each cache size, the share of prompt tokens reused, beside plain LRU's."""
     for gib in sizes_gib:
-        work, pages = f"Eviction in {gib:g} GiB", int(gib * 2**30) // _PAGE_BYTES
-        longest = pages * BLOCK_TOKENS
+        work, longest = f"Eviction in {gib:g} GiB", _pages(gib) * BLOCK_TOKENS
         fitting = [
             dataclasses.replace(t, requests=tuple(r for r in t.requests if r.length <= longest))
             for t in traces
@@ -91,19 +97,29 @@ def compare_policies(traces: Sequence[Trace], sizes_gib: Sequence[float]) -> Ite
             yield skipped(_SECTION, work, "every prompt is larger than the cache")
             continue
         details: dict[str, float] = {
-            "with_lru": 100 * _reused(fitting, pages, least_recently_used) / total,
+            "with_lru": 100 * sum(simulate(fitting, gib, least_recently_used).reused) / total,
             "ideal": 100 - 100 * sum(trace.ideal_tokens() for trace in fitting) / total,
         }
         if left_out := sum(request.length > longest for t in traces for request in t.requests):
             details["left_out_as_too_long"] = left_out
-        ours = 100 * _reused(fitting, pages, compute_per_byte) / total
+        ours = 100 * sum(simulate(fitting, gib).reused) / total
         yield Result(_SECTION, work, ours, "% reused", details=details)
 
 
-def _reused(traces: Sequence[Trace], pages: int, policy: Policy) -> int:
-    """All traces start together, each under its own salt, and keep to their own times."""
-    clock = _TraceClock()
-    engine = Engine(_NoModel(pages), b"", TierOptions(), clock=clock, policy=policy)
+def simulate(
+    traces: Sequence[Trace],
+    gib: float,
+    policy: Policy = compute_per_byte,
+    route: Callable[[int, TraceRequest], int] = lambda trace, request: 0,
+) -> Simulated:
+    """All traces start together, each under its own salt, and keep to their own times.
+
+    `route` gives a request's replica, from its trace's index. Each replica has a cache of `gib`.
+    """
+    clock, model, reused = _TraceClock(), _NoModel(_pages(gib)), []
+    replicas: dict[int, Engine] = collections.defaultdict(
+        lambda: Engine(model, b"", TierOptions(), clock=clock, policy=policy)
+    )
     streams = [zip(trace.requests, itertools.repeat(n)) for n, trace in enumerate(traces)]
     for traced, number in heapq.merge(*streams, key=lambda pair: pair[0].time):
         clock.now = max(clock.now, traced.time)
@@ -111,5 +127,11 @@ def _reused(traces: Sequence[Trace], pages: int, policy: Policy) -> int:
         # A trace shows a match only in whole blocks, so a next turn always leaves after the last.
         stable = traced.length // trace.block_tokens * trace.block_tokens
         request = Request(0, trace.prompt(traced, _VOCAB_SIZE), 0, salt=str(number))
-        engine.run([dataclasses.replace(request, stable_length=stable, hints=traced.hints)])
-    return engine.stats.reused_device
+        request = dataclasses.replace(request, stable_length=stable, hints=traced.hints)
+        [output] = replicas[route(number, traced)].run([request])[request.id]
+        reused.append(output.reuse.total if output.reuse else 0)
+    return Simulated(reused, sum(engine.stats.device_bytes for engine in replicas.values()))
+
+
+def _pages(gib: float) -> int:
+    return int(gib * 2**30) // _PAGE_BYTES

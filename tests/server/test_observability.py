@@ -1,5 +1,7 @@
 """Metrics, the log, explanations and the cache view."""
 
+import json
+import os
 import re
 import shutil
 import subprocess
@@ -8,6 +10,7 @@ import uuid
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.chat.samples import write_text_files
 from tests.server.harness import wait_for
 
 CHAT = "/v1/chat/completions"
@@ -146,3 +149,26 @@ def test_a_tenant_sees_only_its_own_cache(locked):
     assert log_line(locked, answer["id"])["tenant"] == "ada"
     assert 2496 in positions("sk-ada-new") and 2496 not in positions("sk-two")
     assert ask("sk-two", prompt)["cache"]["matched_tokens"] == 0
+
+
+@pytest.mark.skipif(not shutil.which("guidellm"), reason="needs guidellm")
+def test_guidellm_runs_unchanged(server, tmp_path):
+    server.say()
+    tokenizer, report = write_text_files(tmp_path / "model"), tmp_path / "report.json"
+    (tokenizer / "config.json").unlink()  # So that no model's code is loaded.
+    options = {
+        "backend": f"openai_http,target={server.url}",
+        "tokenizer": f"huggingface_auto,model={tokenizer}",
+        "data": "synthetic_text,prompt_tokens=256,output_tokens=32",
+        "profile": "concurrent,streams=2",
+        "constraint": "max_requests,count=20",
+        "output": f"json,path={report}",
+    }
+    flags = [f"--{name}=kind={value}" for name, value in options.items()]
+    env = {**os.environ, "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
+    subprocess.run(["guidellm", "run", *flags], check=True, cwd=tmp_path, env=env)
+    [benchmark] = json.loads(report.read_text())["benchmarks"]
+    requests = benchmark["requests"]
+    assert len(requests["successful"]) == 20 and not requests["errored"]
+    assert {request["output_tokens"] for request in requests["successful"]} == {32}
+    assert benchmark["metrics"]["time_to_first_token_ms"]["successful"]["median"] > 0
