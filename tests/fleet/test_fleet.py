@@ -15,9 +15,12 @@ from tests.fleet.programs import Router, Seaweed
 from tests.server.harness import Server, wait_for
 from tests.server.test_conversations import TINY_FLAGS
 
-pytestmark = pytest.mark.skipif(
-    not (shutil.which("weed") and shutil.which("haproxy")), reason="needs weed and haproxy"
-)
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:deprecated"),
+    pytest.mark.skipif(
+        not (shutil.which("weed") and shutil.which("haproxy")), reason="needs weed and haproxy"
+    ),
+]
 
 KEYS = {"ada": "sk-ada", "bob": "sk-bob"}
 PROTOCOLS = ["chat", "responses", "anthropic"]
