@@ -115,7 +115,7 @@ NEMOTRON = {
     "model_type": "nemotron_h",
     "vocab_size": 512,
     "hidden_size": 64,
-    "hybrid_override_pattern": "M-M*EME",
+    "hybrid_override_pattern": "M-M*E",
     "intermediate_size": 96,
     "num_attention_heads": 6,
     "num_key_value_heads": 2,

@@ -88,7 +88,8 @@ def test_nemotron_loads_under_the_other_names_that_transformers_writes(tmp_path,
 @pytest.mark.parametrize(
     "changes",
     [
-        {"layers_block_type": ["mamba", "mlp", "linear_attention", "attention", "moe"]},
+        {"layers_block_type": ["mamba", "mlp", "attention", "moe"]},
+        {"layers_block_type": ["linear_attention", "mlp", "full_attention", "moe"]},
         {"time_step_limit": [0.0, math.inf]},
         {"time_step_limit": [0.0, {"__float__": "Infinity"}]},
         {"n_groups": 1, "mamba_n_groups": 2},
