@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -21,6 +22,8 @@ from tests.chat.samples import (
     smollm,
     write_text_files,
 )
+from tests.pictures import image_file, picture
+from tests.standin import CAPACITY
 
 TOOL = Tool.define("write", "Writes a <file> & its “content”.", WRITE, False)
 TEXT = st.lists(
@@ -238,3 +241,39 @@ def test_tools_are_refused_by_a_template_that_would_ignore_them(tmp_path):
     path.write_text("{{ messages[0].content }}")
     with pytest.raises(RequestError, match="cannot call tools"):
         build_prompt(preset_model(path), chat(USER))
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_think", "qwen3_6"])
+def test_images_are_rendered_as_transformers_renders_them(name, tmp_path):
+    import transformers
+
+    model = load_chat_model(find_source(str(write_text_files(tmp_path, qwen_template(name), True))))
+    model.adapt(dataclasses.replace(CAPACITY, image_tokens=400))
+    small, large = image_file(picture(0, 256, 256)), image_file(picture(1, 320, 288))
+    asking = Message("user").extended([(small, True), ("And? " * 50, False), (large, False)])
+    messages = (SYSTEM, asking, CALLING, RESULT.extended([(small, False)]))
+    prompt = build_prompt(model, Conversation(messages, variables={"add_vision_id": True}))
+
+    turns, image = [plain(message) for message in messages], {"type": "image"}
+    turns[1]["content"] = [image, {"type": "text", "text": "And? " * 50}, image]
+    turns[3]["content"] = [{"type": "text", "text": "Done."}, image]
+    reference = transformers.TokenizersBackend.from_pretrained(tmp_path)
+    expected = reference.apply_chat_template(
+        turns, add_generation_prompt=True, tokenize=False, add_vision_id=True
+    )
+    counts = iter([64, 90, 64])
+    expected = re.sub(r"<\|image_pad\|>", lambda pad: pad[0] * next(counts), expected)
+    assert "Picture 3: " in expected and prompt.tokens.tolist() == reference(expected).input_ids
+    covered = [position for i in prompt.images for position in range(i.start, i.end)]
+    assert covered == [i for i, token in enumerate(prompt.tokens) if token == model.images.token]
+    assert prompt.images[0].end + 1 in prompt.hints  # The mark, after the image's closing token.
+    assert text(model, prompt.tokens[prompt.message_start(3) :]).startswith("Done.")
+    with pytest.raises(RequestError, match="System message cannot contain images"):
+        build_prompt(model, Conversation((SYSTEM.extended([(small, False)]), USER)))
+
+
+def test_a_template_that_shows_no_images_is_named(tmp_path):
+    model = load_chat_model(find_source(str(write_text_files(tmp_path, preset.TEMPLATE, True))))
+    model.adapt(dataclasses.replace(CAPACITY, image_tokens=400))
+    with pytest.raises(RequestError, match="wrote 0 image placeholders for 1 images"):
+        build_prompt(model, Conversation((USER.extended([(image_file(picture()), False)]),)))

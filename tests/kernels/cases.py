@@ -12,6 +12,7 @@ from pallas_kernels import (
     attention,
     convolution,
     experts,
+    full_attention,
     gdn,
     gdn_scan,
     gdn_step,
@@ -333,3 +334,11 @@ def ring_attend(form, heads, height, mask):
 
 if os.environ.get("KAPITSA_FULL_TESTS"):
     case(gated=(attention.Heads(6, 1, 256, True), 2, {"own": 1}))(ring_attend)
+
+
+@case(padded=(96,))
+def attend_fully(form, size):
+    """Keys past the count are finite to the end of their block, and NaN after it."""
+    kv = normal(1, 512, 4, size).at[256:].set(jnp.nan)
+    kv = lax.bitcast_convert_type(kv, form.storage(BF16))
+    return full_attention.attend(normal(0, 256, 2, size), kv, ints(150), size**-0.5, form)

@@ -12,7 +12,7 @@ from pallas_kernels.work import Form
 from tests.kernels.cases import CASES, interpreted, run
 
 # JAX 0.11's interpreter cannot take a tensor core's left operand from registers.
-NEED_NEW_INTERPRETER = ("attend-prefill", "scan", "ring")
+NEED_NEW_INTERPRETER = ("attend-prefill", "attend_fully", "scan", "ring")
 
 
 @pytest.fixture(scope="module")

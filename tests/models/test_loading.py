@@ -182,6 +182,9 @@ def test_sizes_that_cannot_work_are_refused(options, cause):
         ({"quantization_config": {"bits": 4}}, {}, "is quantised"),
         ({}, {"rope_parameters": {"rope_type": "yarn"}}, "rope type 'yarn'"),
         ({}, {"rope_scaling": {"type": "dynamic"}}, "rope type 'dynamic'"),
+        ({"vision_config": []}, {}, "vision_config to be an object"),
+        ({"vision_config": {"hidden_size": 64, "out_hidden_size": 8}}, {}, "out_hidden_size=8"),
+        ({"vision_config": {"hidden_size": 64}}, {}, "model.visual.patch_embed.proj.weight has"),
         ({}, {"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ({}, {"hidden_size": "64"}, "hidden_size"),
         ({}, {"num_hidden_layers": 10**9}, "num_hidden_layers"),
@@ -219,9 +222,12 @@ def test_the_namespace_follows_the_content_of_the_weights_alone(folder):
         return tensor
 
     original = namespace(FIXTURES / "qwen3.5-wrapped")
-    assert namespace(folder, device_cache_gib=0.04, max_sequences=1, step_tokens=64) == original
+    sizes = {"device_cache_gib": 0.04, "max_sequences": 1, "step_tokens": 64, "max_image_tokens": 9}
+    assert namespace(folder, **sizes) == original
     edit_tensor(folder, nudge_one_unused_weight, "embed_tokens.weight")
-    assert namespace(folder) != original
+    assert (changed := namespace(folder)) != original
+    edit_tensor(folder, nudge_one_unused_weight, "pos_embed.weight")
+    assert namespace(folder) != changed
 
 
 def test_the_arithmetic_follows_the_kernels_and_not_the_sizes(monkeypatch):

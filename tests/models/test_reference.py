@@ -55,7 +55,12 @@ def open_runner(name, dtype):
             pytest.skip(str(error))
     drafter = "ngram" if (name, dtype) == ("smollm2", "float32") else None
     options = ModelOptions(
-        model=model, dtype=dtype, device_cache_gib=0.5, step_tokens=256, drafter=drafter
+        model=model,
+        dtype=dtype,
+        device_cache_gib=0.5,
+        step_tokens=256,
+        drafter=drafter,
+        max_image_tokens=0,
     )
     return open_device(options).runner
 
