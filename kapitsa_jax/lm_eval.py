@@ -135,10 +135,13 @@ class KapitsaLM(LM):
         return tokenizer.encode_document(text)
 
     def _pairs(self, context: str, continuations: Sequence[str]) -> list[Pair]:
-        head, pairs = self._encode(context.rstrip()), []
+        stem = context.rstrip()
+        head, pairs = self._encode(stem), []
         for continuation in continuations:
             if context and len(head):
-                before, after = head, self._encode(context + continuation)[len(head) :]
+                more = context[len(stem) :] + continuation
+                whole = inputs.encode_longer(self._encode, stem, head, more)
+                before, after = head, whole[len(head) :]
             else:
                 before, after = self._start, self._chat.tokenizer.encode(context + continuation)
                 after = after[1:] if np.array_equal(after[:1], before) else after

@@ -1,5 +1,6 @@
 """From prompts, as the HTTP API writes them, to what a task needs."""
 
+from collections.abc import Callable
 from typing import TypeGuard
 
 import numpy as np
@@ -17,6 +18,7 @@ from kapitsa_jax.server.openai_completions import prompt_tokens
 from kapitsa_jax.server.settings import Caller
 
 DEFAULT_MAX_TOKENS = 1024
+_END_CHARACTERS, _LOOSE_TOKENS = 256, 8
 _FOR_MESSAGES = {"suffix": "", "tools": [], "response_format": {"type": "text"}}
 
 
@@ -63,13 +65,15 @@ def read_pairs(
         before = model.tokenizer.opening[: None if framed else 0] if head is None else head
         # White space belongs to the word after it, for every choice alike.
         context = np.concatenate([before, encode(prompt.rstrip())])
+    stem, stem_tokens = prompt.rstrip(), context[len(before) :]
 
     def pair(continuation: object) -> Pair:
         if continuation and _are_ids(continuation):
             whole = np.concatenate([before, encode(prompt), np.array(continuation, np.int32)])
             start = len(whole) - len(continuation)
         elif continuation and isinstance(continuation, str):
-            whole = np.concatenate([before, encode(prompt + continuation)])
+            more = prompt[len(stem) :] + continuation
+            whole = np.concatenate([before, encode_longer(encode, stem, stem_tokens, more)])
             length = min(len(context), len(whole))
             start = int(np.argmin(np.append(context[:length] == whole[:length], False)))
         else:
@@ -77,6 +81,22 @@ def read_pairs(
         return Pair(whole[:start] if start else start_of(model), whole[start:], images)
 
     return list(map(pair, continuations))
+
+
+def encode_longer(encode: Callable[[str], Tokens], text: str, tokens: Tokens, more: str) -> Tokens:
+    """`encode(text + more)`, given the tokens of `text`. Of a long text it reads only the end.
+
+    That is enough if the end alone finishes in the text's own tokens, and `more` changes none of
+    them but the last few: tokens before a stretch that both agree on have no say in what follows.
+    """
+    if len(text) > 2 * _END_CHARACTERS:
+        end = text[-_END_CHARACTERS:]
+        old, new = encode(end), encode(end + more)
+        kept, shown = len(old) - _LOOSE_TOKENS, 2 * _LOOSE_TOKENS
+        agrees = len(old) > shown and np.array_equal(old[-shown:], tokens[-shown:])
+        if agrees and np.array_equal(old[:kept], new[:kept]):
+            return np.concatenate([tokens[:-_LOOSE_TOKENS], new[kept:]])
+    return encode(text + more)
 
 
 def rolling_pairs(start: Tokens, tokens: Tokens, context: int) -> list[Pair]:
