@@ -125,7 +125,8 @@ class _Worker:
             case wire.AskStats():
                 self._channel.send(wire.Answer(dataclasses.asdict(self._engine.stats)))
             case wire.AskOutline(tenant):
-                self._channel.send(wire.Answer({**self._engine.outline(tenant)}))
+                outlines = self._engine.outline(tenant).items()
+                self._channel.send(wire.Answer({str(tier): each for tier, each in outlines}))
 
     def _watch_constraints(self) -> None:
         for id, constraint in list(self._constraints.items()):

@@ -175,8 +175,19 @@ def test_a_key_that_may_only_read_still_reads(fleet):
     rig = fleet.replica()
     rig.ask(tokens(1, 500))
     rig.rest(6)
-    assert rig.stats.remote_skipped_writes == 1
-    assert rig.ask(PROMPT) == Reuse(remote=960)
+    assert rig.stats.remote_errors and rig.ask(PROMPT) == Reuse(remote=960)
+
+
+def test_what_was_computed_during_an_outage_is_written_after_it(fleet):
+    rig, prompts = fleet.replica(), [tokens(seed, 1000) for seed in range(3)]
+    fleet.bucket.refused = {"has", "get", "put"}
+    for prompt in prompts:
+        rig.ask(prompt)
+    rig.rest(60)
+    assert fleet.bucket.calls["has"] < 16 * 15  # One round in 5 s.
+    fleet.bucket.refused = set()
+    rig.rest(11)
+    assert [fleet.replica().ask(prompt).remote for prompt in prompts] == [960] * 3
 
 
 @given(st.integers(0, 5000), st.integers(0, 5000), st.integers(0, 5000))

@@ -67,14 +67,18 @@ class Seaweed(_Program):
         super().__init__(["sh", script, folder / "s3", *flags], folder / "s3.log")
 
     def wait_ready(self):
-        """It answers some seconds before it has a volume for anything but small objects."""
-        bucket = S3Bucket(self.url)
+        """It takes one write at once, and holds up the next until its volumes are there."""
+        bucket, page = S3Bucket(self.url), np.zeros(1 << 16, np.uint8)
 
-        def takes_a_page():
+        def takes_writes():
+            self.listening()
             with contextlib.suppress(OSError):
-                return self.listening() and not bucket.put("ready", [np.zeros(1 << 20, np.uint8)])
+                for number in range(3):
+                    bucket.put(f"ready/{number}", [page])
+                return True
+            return False
 
-        wait_for(takes_a_page)
+        wait_for(takes_writes)
 
 
 class Router(_Program):

@@ -179,6 +179,7 @@ class Cache:
         )
         for checkpoint in checkpoints:
             self.saver.note(checkpoint)
+        for checkpoint in checkpoints:
             self.saver.write_first(checkpoint)
 
     def close(self) -> None:

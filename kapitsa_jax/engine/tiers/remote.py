@@ -57,6 +57,7 @@ class Remote:
     ) -> None:
         self.tree: Tree[float] = Tree(least_recently_used)  # A page is when it was last seen.
         self.last_read = -math.inf
+        self.write_after = -math.inf  # It failed shortly before this time.
         self._objects = objects
         self._device = device
         self._snapshot_pages = device.capacity.snapshot_pages
@@ -69,14 +70,10 @@ class Remote:
         self._lookups: dict[Key, _Lookup] = {}  # By the last key that may be used; oldest first.
         self._round_trip = Meter(8)
         self._damaged: set[str] = set()  # These count as absent until they are written again.
-        self._look_after = self._write_after = self._warn_after = -math.inf
+        self._look_after = self._warn_after = -math.inf
         self._closed = False
         # The first answer opens a connection, times a round trip, and shows a mistake early.
         self._seekers.submit(self._greet)
-
-    @property
-    def takes_writes(self) -> bool:
-        return self._clock.monotonic() >= self._write_after
 
     @property
     def _trusted(self) -> bool:
@@ -250,7 +247,7 @@ class Remote:
         return pages
 
     def _write(self, wanted: Wanted, page: HostPage) -> bool:
-        if not self.takes_writes:
+        if self._clock.monotonic() < self.write_after:
             return False
         try:
             self._objects.write(name := self._name(wanted), page)
@@ -265,7 +262,7 @@ class Remote:
         """Leaves the bucket alone for a while. No request waits for it until it has answered."""
         now = self._clock.monotonic()
         self._stats.remote_errors += 1
-        self._write_after = now + _RETRY_SECONDS
+        self.write_after = now + _RETRY_SECONDS
         if not writes_only:
             self._look_after, self._stats.remote_up = now + _RETRY_SECONDS, 0
         if now >= self._warn_after:

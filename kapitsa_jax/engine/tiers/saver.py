@@ -7,6 +7,7 @@ can never stand between a request and memory. Each is a generator that yields wh
 import collections
 import dataclasses
 import itertools
+import math
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -27,6 +28,7 @@ from kapitsa_jax.store.format import Entry
 SETTLE_SECONDS = 5.0  # How long a checkpoint waits for the next turn to supersede it.
 _WRITE_BYTES = 128 << 20  # Of blocks in the one write that is queued at a time.
 _MAX_DOWNLOADS = 2
+_MAX_QUEUED = 1024  # Checkpoints that wait for the shared tier to come back.
 _UPLOAD_PAGES = 32  # Held in host memory for the shared tier at a time.
 
 type _Task[T] = Generator[None, None, T]
@@ -66,14 +68,17 @@ class Saver:
 
     def due_in(self) -> float | None:
         """Seconds until the next write is due."""
-        dues = [next(iter(queue.values())) for queue in (self._for_disk, self._for_remote) if queue]
-        return max(min(dues) - self._clock.monotonic(), 0.0) if dues else None
+        due = min(self._due("disk"), self._due("remote"))
+        return None if due == math.inf else max(due - self._clock.monotonic(), 0.0)
 
     def note(self, checkpoint: Checkpoint[Any]) -> None:
         """Has a checkpoint written once it has settled, if it is still worth that."""
         for tier, queue in ((self._disk, self._for_disk), (self._remote, self._for_remote)):
             if tier and not self._has(tier.tree, checkpoint):
                 queue.setdefault(checkpoint.key, self._clock.monotonic() + SETTLE_SECONDS)
+        if len(self._for_remote) > _MAX_QUEUED:
+            self._for_remote.popitem(last=False)
+            self._stats.remote_skipped_writes += 1
 
     def write_first(self, checkpoint: Checkpoint[Any], insist: bool = False) -> None:
         """Has a checkpoint written next. The shared tier gets only those that were noted."""
@@ -118,9 +123,9 @@ class Saver:
         if tier not in self._tasks:
             if tier == "host" and self._for_host:
                 self._tasks[tier] = self._to_host(next(iter(self._for_host)))
-            elif tier == "disk" and self._is_due(self._for_disk):
+            elif tier == "disk" and self._is_due(tier):
                 self._tasks[tier] = self._to_disk(next(iter(self._for_disk)))
-            elif tier == "remote" and self._is_due(self._for_remote):
+            elif tier == "remote" and self._is_due(tier):
                 self._tasks[tier] = self._to_remote(next(iter(self._for_remote)))
             else:
                 return False
@@ -131,8 +136,15 @@ class Saver:
             return True
         return False
 
-    def _is_due(self, queue: collections.OrderedDict[Key, float]) -> bool:
-        return bool(queue) and next(iter(queue.values())) <= self._clock.monotonic()
+    def _due(self, tier: str) -> float:
+        if tier == "disk":
+            return next(iter(self._for_disk.values()), math.inf)
+        if self._remote and self._for_remote:
+            return max(next(iter(self._for_remote.values())), self._remote.write_after)
+        return math.inf
+
+    def _is_due(self, tier: str) -> bool:
+        return self._due(tier) <= self._clock.monotonic()
 
     def _in_memory(self, key: Key) -> Checkpoint[Any] | None:
         trees: list[Tree[Any] | None] = [self._index.device, self._index.host]
@@ -236,10 +248,15 @@ class Saver:
 
     def _to_remote(self, key: Key) -> _Task[None]:
         remote, checkpoint = self._remote, self._in_memory(key)
-        if remote and checkpoint and self._wants(remote.tree, checkpoint):
-            copied = remote.takes_writes and (yield from self._copy_to_remote(remote, checkpoint))
-            self._stats.remote_skipped_writes += not copied
-        del self._for_remote[key]
+        assert remote is not None
+        done = True
+        if checkpoint is None:
+            self._stats.remote_skipped_writes += key not in remote.tree.blocks
+        elif self._wants(remote.tree, checkpoint):
+            done = yield from self._copy_to_remote(remote, checkpoint)
+        self._for_remote.pop(key, None)
+        if not done:
+            self._for_remote[key] = self._clock.monotonic() + SETTLE_SECONDS
 
     def _copy_to_remote(self, remote: Remote, checkpoint: Checkpoint[Any]) -> _Task[bool]:
         """Writes what the bucket lacks, which may be early blocks that have expired."""
