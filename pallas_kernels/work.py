@@ -18,6 +18,7 @@ class Form:
     """Which implementation of the ops runs. It is part of the arithmetic: it can move bits."""
 
     mosaic: bool = False
+    shards: int = 1  # Devices that share the model.
     # The XLA form's fixed shapes.
     prefill_tile: int = GRID
     decode_tile: int = 1

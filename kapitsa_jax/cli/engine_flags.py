@@ -48,6 +48,9 @@ STEP_TOKENS = flags.DEFINE_integer(
 KERNELS = flags.DEFINE_enum(
     "kernels", None, ["mosaic", "xla"], "Default: mosaic on a Hopper GPU, xla elsewhere."
 )
+TENSOR_PARALLEL = flags.DEFINE_integer(
+    "tensor_parallel", 1, "Devices that share the model's weights and state.", lower_bound=1
+)
 DRAFTER = flags.DEFINE_string(
     "drafter",
     None,
@@ -120,6 +123,7 @@ def model_options(default_model: str | None = None) -> ModelOptions:
         max_sequences=MAX_SEQUENCES.value,
         step_tokens=STEP_TOKENS.value,
         kernels=KERNELS.value,
+        tensor_parallel=TENSOR_PARALLEL.value,
         drafter=DRAFTER.value,
         max_image_tokens=MAX_IMAGE.value,
     )

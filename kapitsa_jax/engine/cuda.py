@@ -8,15 +8,16 @@ from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
 _OUT_OF_MEMORY = 2
 _NON_BLOCKING = 1
+_PORTABLE = 1  # Pinned for every GPU.
 
 
 class Driver:
-    """The first visible GPU, through the context that JAX uses too."""
+    """One of the visible GPUs, through the context that JAX uses too."""
 
-    def __init__(self, library: ctypes.CDLL) -> None:
+    def __init__(self, library: ctypes.CDLL, ordinal: int) -> None:
         self._library = library
         self._context = c_void_p()
-        self._call("cuDevicePrimaryCtxRetain", byref(self._context), c_int(0))
+        self._call("cuDevicePrimaryCtxRetain", byref(self._context), c_int(ordinal))
 
     def memory(self) -> tuple[int, int]:
         """Free and total bytes."""
@@ -29,7 +30,7 @@ class Driver:
         """The address of new page-locked host memory, which stays until the process ends."""
         address = c_uint64()
         with self._current():
-            self._call("cuMemHostAlloc", byref(address), c_size_t(size), 0)
+            self._call("cuMemHostAlloc", byref(address), c_size_t(size), _PORTABLE)
         return address.value
 
     def copy(self, pairs: Iterable[tuple[int, int]], size: int) -> None:
@@ -78,8 +79,16 @@ def version() -> int | None:
     return number.value // 1000
 
 
+def count() -> int:
+    """The visible GPUs."""
+    number = c_int()
+    if library := _library():
+        library.cuDeviceGetCount(byref(number))
+    return number.value
+
+
 @functools.cache
-def driver() -> Driver:
+def driver(ordinal: int) -> Driver:
     library = _library()
     assert library is not None
-    return Driver(library)
+    return Driver(library, ordinal)

@@ -1,5 +1,6 @@
 """Finds the device, sets JAX up for it, and says what it offers."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib.util
@@ -32,19 +33,21 @@ class Hardware:
     cuda: bool = False
     hopper: bool = False
     cores: int = 0
+    count: int = 1  # Of such devices that are used.
 
     @property
     def cpu(self) -> bool:
         return self.platform == "cpu"
 
     def free_bytes(self) -> int:
+        """On each device."""
         if self.cpu:
-            return _available_ram()
-        if not (stats := jax.devices()[0].memory_stats()):
+            return _available_ram() // self.count
+        if not all(stats := [device.memory_stats() for device in jax.devices()[: self.count]]):
             raise StartupError(
                 f"JAX does not say how much memory the {self.name} has: use its default allocator."
             )
-        return stats["bytes_limit"] - stats["bytes_in_use"]
+        return min(each["bytes_limit"] - each["bytes_in_use"] for each in stats)
 
 
 @functools.cache
@@ -60,7 +63,7 @@ def programs_folder() -> Path | None:
 
 
 def keep_programs() -> None:
-    """Turns on JAX's cache of compiled programs, unless the user has set it up."""
+    """Turns on JAX's own cache, for the programs that `kept` does not hold, unless it is on."""
     if jax.config.jax_compilation_cache_dir is not None or (folder := programs_folder()) is None:
         return
     jax.config.update("jax_compilation_cache_dir", str(folder))
@@ -68,25 +71,29 @@ def keep_programs() -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 
-def unclaimed_gpu_bytes() -> int | None:
-    """What JAX could take of an NVIDIA GPU. None without one, or if the user has decided."""
+def unclaimed_gpu_bytes(count: int = 1) -> int | None:
+    """What JAX could take of each NVIDIA GPU. None without any, or if the user has decided."""
     # A program that has used JAX before it loads a model has taken its share already.
     decided = any(name in os.environ for name in _MEMORY_SETTINGS) or backends_are_initialized()
     plugin = any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13))
     if decided or not plugin or _driver_version() is None:
         return None
+    _check_count(count, cuda.count())
     try:
-        return max(cuda.driver().memory()[0] - _DRIVER_RESERVE, 0)
+        return max(min(cuda.driver(i).memory()[0] for i in range(count)) - _DRIVER_RESERVE, 0)
     except (MemoryError, RuntimeError) as error:
         raise StartupError(f"The GPU is full or cannot be used: {error}.") from error
 
 
 def claim_gpu(size: int) -> None:
     """Call it before JAX touches a device."""
-    os.environ[_MEMORY_SETTINGS[0]] = f"{size / cuda.driver().memory()[1]:.6f}"
+    os.environ[_MEMORY_SETTINGS[0]] = f"{size / cuda.driver(0).memory()[1]:.6f}"
 
 
-def find_hardware() -> Hardware:
+def find_hardware(count: int = 1) -> Hardware:
+    if count > max(jax.config.jax_num_cpu_devices, 1):
+        with contextlib.suppress(RuntimeError):  # JAX has started, and has what it has.
+            jax.config.update("jax_num_cpu_devices", count)
     # A decode step takes nearly as long to launch as to run, so a thread of XLA's launches it.
     os.environ.setdefault("PJRT_GPU_ENABLE_ASYNC_DISPATCH", "1")
     try:
@@ -97,6 +104,7 @@ def find_hardware() -> Hardware:
             f"JAX cannot use the device ({reason}): install the extra that fits the driver, "
             "cuda12 or cuda13, or set JAX_PLATFORMS=cpu."
         ) from error
+    _check_count(count, jax.device_count())
     version = device.client.platform_version
     if device.platform == "cpu":
         if driver := _driver_version():
@@ -109,7 +117,7 @@ def find_hardware() -> Hardware:
         simd = np.show_config(mode="dicts")["SIMD Extensions"]
         # Libraries block a matmul by the caches of the processor and by its threads.
         details = (platform.machine(), simd.get("baseline"), simd.get("found"), _threads())
-        return Hardware("CPU", "cpu", repr(details))
+        return Hardware("CPU", "cpu", repr(details), count=count)
     is_cuda = device.platform == "gpu" and "cuda" in version.lower()
     return Hardware(
         device.device_kind,
@@ -118,7 +126,13 @@ def find_hardware() -> Hardware:
         cuda=is_cuda,
         hopper=is_cuda and device.compute_capability == "9.0",
         cores=getattr(device, "core_count", 0),
+        count=count,
     )
+
+
+def _check_count(wanted: int, found: int) -> None:
+    if wanted > found:
+        raise StartupError(f"--tensor_parallel={wanted} needs that many devices, not {found}.")
 
 
 def _driver_version() -> int | None:

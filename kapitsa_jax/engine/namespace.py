@@ -12,6 +12,7 @@ from kapitsa_jax.engine import programs
 from kapitsa_jax.engine.plan import Plan
 from kapitsa_jax.models.step import state_shapes
 from pallas_kernels import GRID
+from pallas_kernels.collectives import AXIS
 
 # Of the bytes in a page and in a snapshot, beyond what the shapes of the state say.
 STATE_VERSION = 1
@@ -27,7 +28,8 @@ def describe_arithmetic(plan: Plan) -> str:
     run = functools.partial(programs.prefill, config, plan.form, 1)
     tower = plan.tower and dataclasses.replace(plan.tower, most_tokens=1, embedding_rows=1)
     sight = programs.sight_shapes(tower, 256)
-    traced = jax.make_jaxpr(run)(plan.params, state, inputs, programs.ints(1, 1), *sight)
+    trace = jax.make_jaxpr(run, axis_env=[(AXIS, config.shards)] if config.shards > 1 else None)
+    traced = trace(plan.params, state, inputs, programs.ints(1, 1), *sight)
     return repr(
         (
             STATE_VERSION,

@@ -10,7 +10,7 @@ from kapitsa_jax.engine.encoder import TowerPlan
 from kapitsa_jax.engine.hardware import Hardware
 from kapitsa_jax.engine.options import MAX_IMAGE_TOKENS, ModelOptions
 from kapitsa_jax.errors import StartupError
-from kapitsa_jax.models import costs, snapshots
+from kapitsa_jax.models import costs, shards, snapshots
 from kapitsa_jax.models.config import Config
 from kapitsa_jax.models.drafters.dflash import DFlash
 from kapitsa_jax.models.drafters.loading import Found
@@ -95,7 +95,7 @@ class Plan:
         used = size_of(costs.used_weights(self.config, self.params))
         return Costs(
             weight_bytes=used + size_of(head_of(self.params)),
-            kv_bytes_per_token=self.capacity.page_bytes // GRID,
+            kv_bytes_per_token=snapshots.page_bytes(self.state) // GRID,
             state_bytes=snapshots.snapshot_bytes(self.state),
             flops_per_token=costs.flops_per_token(self.config, self.params),
             unchosen_bytes=size_of(self.params.blocks) - used,
@@ -104,8 +104,10 @@ class Plan:
 
 
 def make_plan(config: Config, options: ModelOptions, hardware: Hardware, free_bytes: int) -> Plan:
+    """Sizes and shapes are one device's, but a page of `Capacity` is that of all together."""
     dtype = jnp.dtype(options.dtype or ("float32" if hardware.cpu else "bfloat16"))
-    form = _choose_form(config, dtype, options, hardware)
+    config = shards.divide(config, options.tensor_parallel)
+    form = dataclasses.replace(_choose_form(config, dtype, options, hardware), shards=config.shards)
     if options.drafter is None and not form.mosaic:  # There each draft costs a step's arithmetic.
         config = dataclasses.replace(config, drafter=None)
     params, one = _param_shapes(config, form, dtype), state_shapes(config, form, dtype, 1, 1)
@@ -138,7 +140,7 @@ def make_plan(config: Config, options: ModelOptions, hardware: Hardware, free_by
     cycle_sequences, cycle_rows = _cycle_sizes(config, form)
     capacity = Capacity(
         pages=pages,
-        page_bytes=page_bytes,
+        page_bytes=page_bytes * config.shards,
         snapshot_pages=snapshot_pages,
         slots=slots,
         max_context=options.max_context or most,
@@ -199,7 +201,7 @@ def _plan_tower(
         raise StartupError(f"--max_image_tokens must be from 0 to {MAX_IMAGE_TOKENS}.")
     # A span may start in one of the largest images and end in another.
     rows = 2 * most + step_tokens
-    return config.tower and TowerPlan(config.tower, form, dtype, hardware, most, rows)
+    return TowerPlan(config.tower, form, dtype, hardware, most, rows) if config.tower else None
 
 
 def _param_shapes(config: Config, form: Form, dtype: jnp.dtype) -> Params:

@@ -1,23 +1,22 @@
-"""Every program that the runner will ever launch, compiled ahead of time."""
+"""Every program that the runner will ever launch, lowered ahead of time."""
 
 import inspect
 import warnings
 from collections.abc import Callable
-from concurrent.futures import Executor, Future
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from kapitsa_jax.engine import cycle, sampler
+from kapitsa_jax.engine import cycle, sampler, sharding
 from kapitsa_jax.engine.encoder import SIGHT_COLUMNS, TowerPlan
 from kapitsa_jax.engine.plan import Plan
 from kapitsa_jax.engine.sampler import Field, SamplerState
 from kapitsa_jax.models import snapshots
 from kapitsa_jax.models.config import Config
 from kapitsa_jax.models.step import Batch, Params, State, head_of, logits, step
-from pallas_kernels import GRID
+from pallas_kernels import GRID, collectives
 from pallas_kernels.work import Chunks, Form, Rows, Work
 
 # A step's inputs travel as one int32 array. Prefill has a row a chunk: its tokens, then these.
@@ -52,7 +51,7 @@ def prefill(
     )
     batch = Batch(inputs[:, :GRID].reshape(-1), work)
     if embeddings is not None and sight is not None:
-        text = params.embedding[batch.tokens]
+        text = collectives.embed(params.embedding, batch.tokens, form)
         seen = lax.bitcast_convert_type(take(embeddings, sight[:, 0]), text.dtype)
         mixed = jnp.where(sight[:, :1] < 0, text, seen)
         batch = batch.replace(rotary=sight[:, 1:], embeddings=mixed)
@@ -102,6 +101,10 @@ def take(rows: jax.Array, index: jax.Array) -> jax.Array:
     return rows.at[index].get(mode="clip")
 
 
+def gather(pool: jax.Array, pages: jax.Array) -> jax.Array:
+    return take(pool, pages)
+
+
 def place(pool: jax.Array, staged: jax.Array, pages: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Also gives a scalar, which is ready once `staged` has been read."""
     return pool.at[pages].set(staged, mode="drop", unique_indices=True), pages[0] + 1
@@ -136,27 +139,31 @@ def compiler_options(plan: Plan) -> dict[str, Any]:
     }
 
 
-def compile_programs(plan: Plan, threads: Executor) -> dict[Any, Future[Any]]:
-    """Traces here and compiles on `threads`. Keys are a name, or a name and its sizes."""
+def lower_programs(plan: Plan, start: Callable[[Any, Any, dict[str, Any]], None]) -> None:
+    """Gives `start` each one's key (a name, or a name and its sizes) and compiler options."""
     config, form, capacity = plan.config, plan.form, plan.capacity
     params, state, table = plan.params, plan.state, ints(*plan.table_shape)
     picks = jax.eval_shape(lambda: sampler.initial_state(plan.slots, config.vocab_size))
-    programs: dict[Any, Future[Any]] = {}
 
     def add(
         key: Any, function: Callable[..., Any], *arguments: Any, donate: str = "", **options: Any
     ) -> Any:
         static = {"config", "form", "spans", "length"} & set(inspect.signature(function).parameters)
-        jitted = jax.jit(function, static_argnames=static, donate_argnames=donate.split())
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Some donated buffers")
-            lowered = jitted.lower(*arguments)
+            if form.shards == 1:
+                jitted = jax.jit(function, static_argnames=static, donate_argnames=donate.split())
+                lowered = jitted.lower(*arguments)
+                result = lowered.out_info
+            else:
+                how = (static, donate.split(), key in ("gather", "place", "blank"))
+                lowered, result = sharding.lower(form.shards, function, arguments, *how)
         options |= compiler_options(plan)
         if function is prefill and form.mosaic:
             # A CUDA graph starts only once all of it is updated; launches keep ahead of a prefill.
             options["xla_gpu_enable_command_buffer"] = ""
-        programs[key] = threads.submit(lowered.compile, options)
-        return lowered.out_info
+        start(key, lowered, options)
+        return result
 
     def hidden(rows: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((rows, config.width), plan.dtype)
@@ -190,11 +197,10 @@ def compile_programs(plan: Plan, threads: Executor) -> dict[Any, Future[Any]]:
         for name, (function, arguments, donated) in plan.tower.programs().items():
             add(name, function, *arguments, donate=donated, **plan.tower.compiler_options)
     staging, moved = staging_shape(plan), ints(capacity.transfer_pages)
-    add("gather", take, state.pool, moved)
+    add("gather", gather, state.pool, moved)
     add("place", place, state.pool, staging, moved, donate="pool")
     if plan.hardware.cuda:
         add("blank", lambda: lax.empty(staging.shape, staging.dtype))
-    return programs
 
 
 def _add_cycle(plan: Plan, picks: SamplerState, add: Callable[..., Any]) -> None:

@@ -11,14 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
-from kapitsa_jax.engine import cuda, cycle, programs, sampler
+from kapitsa_jax.engine import cycle, programs, sampler
 from kapitsa_jax.engine.device import HostPage, Result, Row, Run, Span
 from kapitsa_jax.engine.encoder import Encoder, Encoding
 from kapitsa_jax.engine.images import Cells
 from kapitsa_jax.engine.plan import Plan
 from kapitsa_jax.engine.requests import Sampling, Token, Tokens
 from kapitsa_jax.engine.sampler import Field
+from kapitsa_jax.engine.sharding import PAGES, specs_of
 from kapitsa_jax.engine.transfers import PinnedTransfers, Transfers
+from kapitsa_jax.models import shards
 from kapitsa_jax.models.step import Params, State, head_of
 from pallas_kernels import GRID
 from pallas_kernels.work import MAX_RUN
@@ -28,10 +30,18 @@ _ASKS_NOTHING = sampler.encode(Sampling())
 
 def allocate(plan: Plan, shapes: Any) -> Any:
     """Nothing reads state that it has not written, so the contents do not matter."""
-    if plan.hardware.cpu:
-        # A callback that writes nothing leaves memory untouched, so it costs RAM only once used.
-        return jax.jit(buffer_callback(lambda *_: None, shapes))()
-    return jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
+
+    def on(device: Any) -> Any:
+        with jax.default_device(device):
+            if plan.hardware.cpu:
+                # A callback that writes nothing leaves memory untouched: it costs RAM once used.
+                return jax.jit(buffer_callback(lambda *_: None, shapes))()
+            return jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes)
+
+    own = [on(device) for device in jax.devices()[: plan.form.shards]]
+    if len(own) == 1:
+        return own[0]
+    return jax.tree.map(lambda spec, *parts: shards.join(parts, spec), specs_of(shapes), *own)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,11 +81,11 @@ class Runner:
         kernels = "Mosaic" if plan.form.mosaic else "XLA"
         self.description = f"{plan.hardware.name}, {plan.dtype.name}, {kernels} kernels"
         self.programs = compiled
-        self._sampler = sampler.initial_state(plan.slots, plan.config.vocab_size)
+        self._sampler = self._put(sampler.initial_state(plan.slots, plan.config.vocab_size))
         self._sampling = [Sampling()] * plan.slots
         self._settings = np.stack([sampler.encode(sampling) for sampling in self._sampling])
         self._all_allowed = {
-            rows: jax.device_put(self._blank_mask(rows))
+            rows: self._put(self._blank_mask(rows))
             for rows in {*plan.decode_rows, *plan.cycle_rows}
         }
         self._shifts = [0] * plan.slots  # Of rotary positions, as each slot's last span said.
@@ -83,8 +93,10 @@ class Runner:
         self._table = np.zeros(plan.table_shape, np.int32)
         self._device_table: jax.Array | None = None
         staging = programs.staging_shape(plan)
+        if plan.form.shards > 1:
+            staging = shards.whole_shape(staging, PAGES, plan.form.shards)
         self._transfers = (
-            PinnedTransfers(staging, cuda.driver(), compiled["blank"])
+            PinnedTransfers(staging, compiled["blank"])
             if plan.hardware.cuda
             else Transfers(staging)
         )
@@ -209,6 +221,9 @@ class Runner:
         self._transfers.recycle(staged, placed)
         self.state = self.state.replace(pool=pool)
 
+    def _put(self, tree: Any) -> Any:
+        return shards.everywhere(tree, self.plan.form.shards)
+
     def _lay_out(self, span: Span, chunks: np.ndarray, saves: list[Any]) -> None:
         """Fills a span's rows of the inputs, and notes which rows of state to save afterwards."""
         count, offsets = len(span.tokens), GRID * np.arange(len(chunks))
@@ -237,7 +252,7 @@ class Runner:
                 self._table[user.slot, same : len(pages)] = pages[same:]
                 self._pages[user.slot], self._device_table = pages, None
         if self._device_table is None:
-            self._device_table = jax.device_put(self._table.copy())
+            self._device_table = self._put(self._table.copy())
         return self._device_table
 
     def _score(

@@ -5,6 +5,7 @@ import gc
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax
 
@@ -12,17 +13,18 @@ from kapitsa_jax.engine import kept
 from kapitsa_jax.engine.core import Engine
 from kapitsa_jax.engine.encoder import Encoder
 from kapitsa_jax.engine.hardware import claim_gpu, find_hardware, keep_programs, unclaimed_gpu_bytes
-from kapitsa_jax.engine.namespace import describe_arithmetic, make_namespace
+from kapitsa_jax.engine.namespace import make_namespace
 from kapitsa_jax.engine.options import ModelOptions, TierOptions
 from kapitsa_jax.engine.plan import GIB, Plan, make_plan, share_gpu
 from kapitsa_jax.engine.probe import run_probe
-from kapitsa_jax.engine.programs import compile_programs
 from kapitsa_jax.engine.runner import Runner, allocate
 from kapitsa_jax.errors import StartupError
 from kapitsa_jax.models import families, weights
 from kapitsa_jax.models.checkpoint import Checkpoint
+from kapitsa_jax.models.config import Config
 from kapitsa_jax.models.drafters.loading import MTP, Found, find_drafter, has_mtp
 from kapitsa_jax.models.drafters.ngram import Ngram
+from kapitsa_jax.models.shards import divide, everywhere
 from kapitsa_jax.models.snapshots import size_of
 from kapitsa_jax.models.source import Source, find_source
 from kapitsa_jax.models.vision import Weights
@@ -37,15 +39,9 @@ class Opened:
 
 def open_engine(model: ModelOptions, tiers: TierOptions, source: Source | None = None) -> Engine:
     """Raises StartupError. Nothing compiles after it returns."""
-    # Tracing leaves millions of objects. Searching them for cycles would slow start-up, and later
-    # stall a step.
-    gc.disable()
-    try:
-        opened = open_device(model, source)
-        gc.collect()
-        gc.freeze()
-    finally:
-        gc.enable()
+    opened = open_device(model, source)
+    gc.collect()
+    gc.freeze()  # Or a search of what start-up left would stall a step.
     engine = Engine(opened.runner, opened.namespace, tiers)
     for line in engine.summary:
         _say(line)
@@ -74,21 +70,25 @@ def start_device(source: Source, checkpoint: Checkpoint | None, options: ModelOp
     found = None if name in ("none", "ngram") else find_drafter(name, source, config, checkpoint)
     drafter = found.drafter if found else Ngram() if name == "ngram" else None
     config = dataclasses.replace(config, drafter=drafter)
+    divide(config, options.tensor_parallel)  # Refuses before JAX is set up for that many.
     keep_programs()
-    if (free := unclaimed_gpu_bytes()) is not None:
+    if (free := unclaimed_gpu_bytes(options.tensor_parallel)) is not None:
         options, share = share_gpu(config, options, free)
         claim_gpu(share)
-    hardware = find_hardware()
+    hardware = find_hardware(options.tensor_parallel)
     plan = make_plan(config, options, hardware, hardware.free_bytes())
     _announce(options.model, plan, name, random=checkpoint is None)
+    gc.disable()  # Tracing leaves millions of objects, and searching them for cycles is slow.
     try:
-        opened = _build(plan, checkpoint, found)
+        opened = _build(plan, config, checkpoint, found)
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
         if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
             raise
         raise StartupError(
             f"The {hardware.name} ran out of memory: lower --device_cache_gib or --max_sequences."
         ) from error
+    finally:
+        gc.enable()
     if not opened.invariant:
         _say(
             "WARNING: a probe prompt gave different bits whole, split, in a crowd or speculated. "
@@ -97,28 +97,24 @@ def start_device(source: Source, checkpoint: Checkpoint | None, options: ModelOp
     return opened
 
 
-def _build(plan: Plan, checkpoint: Checkpoint | None, drafter: Found | None) -> Opened:
-    path = kept.path_for(plan)
-    # First, while memory is in one piece.
-    tower = plan.tower
-    state, buffers = allocate(plan, (plan.state, tower and (tower.keys, tower.embeddings)))
+def _build(
+    plan: Plan, whole: Config, checkpoint: Checkpoint | None, drafter: Found | None
+) -> Opened:
+    tower, count = plan.tower, plan.form.shards
+    state = allocate(plan, plan.state)  # First, while memory is in one piece.
+    buffers: Any = allocate(plan, (tower.keys, tower.embeddings)) if tower else None
     with ThreadPoolExecutor(os.cpu_count(), "compile") as threads:
-        old = kept.load(path, threads) if path else None
-        compiling, arithmetic = old or (compile_programs(plan, threads), describe_arithmetic(plan))
-        if checkpoint:
-            params, content = weights.load_params(plan.config, plan.dtype, checkpoint)
-        else:
-            params, content = weights.random_params(plan.config, plan.dtype), b"random"
-        if drafter and plan.config.drafter:
-            own, own_content = drafter.load(plan.dtype)
-            params, content = params.replace(drafter=own), content + own_content
-        groups, seen = _load_tower(plan, checkpoint)
-        compiled = {key: future.result() for key, future in compiling.items()}
-    runner = Runner(
-        plan, params, state, compiled, tower and Encoder(tower, groups, buffers, compiled)
-    )
-    if path and not old:
-        kept.save(path, runner.programs, arithmetic)
+        compiled, arithmetic = kept.find_programs(plan, threads)
+    if checkpoint:
+        params, content = weights.load_params(whole, plan.dtype, checkpoint, count)
+    else:
+        params, content = weights.random_params(whole, plan.dtype, count), b"random"
+    if drafter and plan.config.drafter:
+        own, own_content = drafter.load(plan.dtype)
+        params, content = params.replace(drafter=everywhere(own, count)), content + own_content
+    groups, seen = _load_tower(plan, checkpoint)
+    encoder = Encoder(tower, everywhere(groups, count), buffers, compiled) if tower else None
+    runner = Runner(plan, params, state, compiled, encoder)
     probe = run_probe(runner)
     return Opened(runner, make_namespace(arithmetic, content + seen, probe.bits), probe.invariant)
 
@@ -136,9 +132,11 @@ def _load_tower(plan: Plan, checkpoint: Checkpoint | None) -> tuple[list[Weights
 
 def _announce(name: str, plan: Plan, drafter: str, random: bool) -> None:
     capacity, cpu = plan.capacity, plan.hardware.cpu
+    name_of, count = plan.hardware.name, plan.form.shards
+    where = f"the {name_of}" if count == 1 else f"each of {count} {name_of} devices"
     _say(
         f"Model: {name}{' (random weights)' if random else ''}, "
-        f"{size_of(plan.params) / GIB:.2f} GiB of {plan.dtype.name} on the {plan.hardware.name}, "
+        f"{size_of(plan.params) / GIB:.2f} GiB of {plan.dtype.name} on {where}, "
         f"{'Mosaic' if plan.form.mosaic else 'XLA'} kernels, "
         f"drafter {drafter if plan.config.drafter else 'none'}"
     )

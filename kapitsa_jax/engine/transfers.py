@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from kapitsa_jax.engine.cuda import Driver
+from kapitsa_jax.engine import cuda
 from kapitsa_jax.engine.device import HostPage
 
 _SLAB_BYTES = 64 << 20
@@ -38,7 +38,7 @@ class Transfers:
         data = np.empty(self._staging.shape, self._staging.dtype)
         for page, to in zip(pages, data, strict=False):
             to.reshape(-1).view(np.uint8)[:] = page
-        return jax.device_put(data).block_until_ready()
+        return jax.device_put(data, self._staging.sharding).block_until_ready()
 
     def recycle(self, staged: Any, placed: jax.Array) -> None:
         """Takes back what `to_device` gave. It is still being read until `placed` is ready."""
@@ -53,11 +53,9 @@ class Transfers:
 class PinnedTransfers(Transfers):
     """Straight between a GPU and page-locked memory, which is recycled since locking is slow."""
 
-    def __init__(
-        self, staging: jax.ShapeDtypeStruct, driver: Driver, blank: Callable[[], jax.Array]
-    ) -> None:
+    def __init__(self, staging: jax.ShapeDtypeStruct, blank: Callable[[], jax.Array]) -> None:
         super().__init__(staging)
-        self._driver, self._blank = driver, blank
+        self._blank = blank
         self._free: collections.deque[int] = collections.deque()
         self._growing = threading.Lock()
         # Allocating anew would move the next step's buffers, and its CUDA graph with them.
@@ -65,7 +63,7 @@ class PinnedTransfers(Transfers):
 
     def to_host(self, staged: jax.Array, count: int) -> list[HostPage]:
         pages = self.host_pages(count)
-        self._driver.copy(self._pairs(pages, staged), self._page_bytes)
+        self._copy(pages, staged, up=False)
         return pages
 
     def to_device(self, pages: Sequence[HostPage]) -> jax.Array:
@@ -74,22 +72,27 @@ class PinnedTransfers(Transfers):
             placed.block_until_ready()
         except queue.Empty:
             staged = self._blank()
-        self._driver.copy(((d, h) for h, d in self._pairs(pages, staged)), self._page_bytes)
+        self._copy(pages, staged, up=True)
         return staged
 
     def recycle(self, staged: Any, placed: jax.Array) -> None:
         self._spare.put((staged, placed))
 
-    def _pairs(self, pages: Sequence[HostPage], staged: jax.Array) -> list[tuple[int, int]]:
-        base = staged.block_until_ready().unsafe_buffer_pointer()
-        return [(page.ctypes.data, base + i * self._page_bytes) for i, page in enumerate(pages)]
+    def _copy(self, pages: Sequence[HostPage], staged: jax.Array, up: bool) -> None:
+        """Each GPU holds one stretch of each page."""
+        shards = staged.block_until_ready().addressable_shards
+        size = self._page_bytes // len(shards)
+        for rank, shard in enumerate(shards):
+            base = shard.data.unsafe_buffer_pointer()
+            pairs = [(p.ctypes.data + rank * size, base + i * size) for i, p in enumerate(pages)]
+            cuda.driver(rank).copy((pair[::-1] if up else pair for pair in pairs), size)
 
     def _page(self) -> HostPage:
         stride = -(-self._page_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
         with self._growing:
             if not self._free:
                 size = max(1, _SLAB_BYTES // stride) * stride
-                base = self._driver.pinned(size)
+                base = cuda.driver(0).pinned(size)
                 self._free.extend(range(base, base + size, stride))
             address = self._free.pop()
         memory = (ctypes.c_uint8 * self._page_bytes).from_address(address)

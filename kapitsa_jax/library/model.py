@@ -20,7 +20,7 @@ from kapitsa_jax.engine.grammar import Grammars
 from kapitsa_jax.engine.options import ModelOptions, TierOptions
 from kapitsa_jax.engine.requests import Tokens
 from kapitsa_jax.engine.worker import open_model
-from kapitsa_jax.errors import RequestError, SnapshotError
+from kapitsa_jax.errors import RequestError, SnapshotError, StartupError
 from kapitsa_jax.library import inputs
 from kapitsa_jax.library.batches import WINDOW, Batch
 from kapitsa_jax.library.completion import Completion, completions
@@ -64,6 +64,8 @@ def load(
 ) -> "Model":
     """Loads a folder, a hub id or a preset. `options` are those of `ModelOptions`."""
     chosen = ModelOptions(model=os.fspath(model), **options)
+    if chosen.tensor_parallel != 1:
+        raise StartupError("The library holds a model on one device: tensor_parallel must be 1.")
     tiers = TierOptions(
         cache_dir=None if cache_dir is None else Path(cache_dir),
         disk_cache_gib=disk_cache_gib,

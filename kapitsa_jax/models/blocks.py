@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from kapitsa_jax.models.config import Context, Tensor
+from kapitsa_jax.models.shards import share_of
 from pallas_kernels import attention, matmul, rotary
 
 
@@ -23,6 +24,10 @@ class Mlp:
     @property
     def fits_mosaic(self) -> bool:
         return self.inner % matmul.GROUP == 0
+
+    def shard(self, shards: int) -> "Mlp | None":
+        own = dataclasses.replace(self, inner=share_of(self.inner, shards))
+        return own if self.inner >= shards else None
 
     def tensors(self) -> dict[str, Tensor]:
         up, down = Tensor.linear(self.inner, self.width), Tensor.linear(self.width, self.inner)
@@ -62,12 +67,20 @@ class Attention:
     def fits_mosaic(self) -> bool:
         return self.heads.size in (128, 256)
 
+    def shard(self, shards: int) -> "Attention | None":
+        query, kv = self.heads.query, self.heads.kv
+        if query % shards or max(kv, shards) % min(kv, shards):
+            return None
+        heads = dataclasses.replace(self.heads, query=query // shards, kv=max(kv // shards, 1))
+        return dataclasses.replace(self, heads=heads)
+
     def tensors(self) -> dict[str, Tensor]:
         query, kv = self.heads.query * self.heads.size, self.heads.kv * self.heads.size
+        shared = dataclasses.replace(Tensor.linear(kv, self.width), shared=True)
         tensors = {
             "q_proj.weight": Tensor.linear(query * (1 + self.heads.gated), self.width),
-            "k_proj.weight": Tensor.linear(kv, self.width),
-            "v_proj.weight": Tensor.linear(kv, self.width),
+            "k_proj.weight": shared,
+            "v_proj.weight": shared,
             "o_proj.weight": Tensor.linear(self.width, query),
         }
         if self.norm_eps is not None:

@@ -21,6 +21,12 @@ class Tensor:
     shape: tuple[int, ...]
     low: float
     high: float
+    # For dividing it among devices: the lengths of what it holds one after another, if several.
+    segments: tuple[int, ...] = ()
+    shared: bool = False  # Its heads may be fewer than the devices. Neighbours then hold the same.
+
+    def made_of(self, *segments: int) -> "Tensor":
+        return dataclasses.replace(self, segments=segments)
 
     @classmethod
     def linear(cls, outputs: int, inputs: int) -> "Tensor":
@@ -53,6 +59,9 @@ class Block(Protocol):
     @property
     def fits_mosaic(self) -> bool:
         """Whether the Mosaic kernels take these shapes."""
+
+    def shard(self, shards: int) -> "Block | None":
+        """What each of so many devices holds, if it divides. Their outputs add up to this one's."""
 
     def tensors(self) -> dict[str, Tensor]:
         """The published tensors, by their names below the layer's prefix."""
@@ -97,6 +106,7 @@ class Config:
     max_context: int
     tower: "Tower | None" = None  # Turns images into embeddings.
     drafter: Drafter | None = None
+    shards: int = 1  # Above 1, this is one device's part of a model.
 
     @property
     def feature_planes(self) -> int:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from kapitsa_jax.errors import StartupError
 from kapitsa_jax.models.config import Context, Tensor
+from kapitsa_jax.models.shards import share_of
 from pallas_kernels import experts, matmul, router
 from pallas_kernels.router import Routing
 
@@ -50,15 +51,22 @@ class Experts:
     def fits_mosaic(self) -> bool:
         return self.width % 128 == 0 and self.inner % matmul.GROUP == 0
 
+    def shard(self, shards: int) -> "Experts | None":
+        """Each device has a part of every expert, so routing leaves none of them idle."""
+        if min(self.inner, self.shared_inner) < shards:
+            return None
+        inner, shared_inner = share_of(self.inner, shards), share_of(self.shared_inner, shards)
+        return dataclasses.replace(self, inner=inner, shared_inner=shared_inner)
+
     def tensors(self) -> dict[str, Tensor]:
         def stack(outputs: int, inputs: int) -> Tensor:
             shape = (self.routed.experts, outputs, inputs)
             return dataclasses.replace(Tensor.linear(outputs, inputs), shape=shape)
 
-        up, shared = self._names
+        (up, shared), halves = self._names, [self.inner] * (1 + self.gated)
         tensors = {
             "gate.weight": Tensor.linear(self.routed.experts, self.width),
-            up: stack((1 + self.gated) * self.inner, self.width),
+            up: stack(sum(halves), self.width).made_of(*halves),
             "experts.down_proj": stack(self.width, self.inner),
             f"{shared}.up_proj.weight": Tensor.linear(self.shared_inner, self.width),
             f"{shared}.down_proj.weight": Tensor.linear(self.width, self.shared_inner),

@@ -54,12 +54,22 @@ class Mamba:
         whole_tiles = heads.mixed % (4 * LANES) == 0 and heads.members * heads.size % 32 == 0
         return heads.state == LANES and heads.size in (64, 80) and whole_tiles
 
+    def shard(self, shards: int) -> "Mamba | None":
+        """By whole groups, since the norm is over a group."""
+        count, groups = self.heads.count, self.heads.groups
+        if groups % shards:
+            return None
+        own = dataclasses.replace(self.heads, count=count // shards, groups=groups // shards)
+        return dataclasses.replace(self, heads=own)
+
     def tensors(self) -> dict[str, Tensor]:
         heads = self.heads
+        xbc = heads.inner, heads.groups * heads.state, heads.groups * heads.state
+        projection = Tensor.linear(heads.dt + heads.count, self.width)
         return {
-            "in_proj.weight": Tensor.linear(heads.dt + heads.count, self.width),
-            "conv1d.weight": Tensor((heads.mixed, 1, TAPS), -0.8, 0.8),
-            "conv1d.bias": Tensor((heads.mixed,), -0.5, 0.5),
+            "in_proj.weight": projection.made_of(heads.inner, *xbc, heads.count),
+            "conv1d.weight": Tensor((heads.mixed, 1, TAPS), -0.8, 0.8).made_of(*xbc),
+            "conv1d.bias": Tensor((heads.mixed,), -0.5, 0.5).made_of(*xbc),
             "A_log": Tensor((heads.count,), -6, -2),  # Slow decay: a wrong state stays wrong.
             "dt_bias": Tensor((heads.count,), -3, 0),
             "D": Tensor((heads.count,), 0.5, 1.5),

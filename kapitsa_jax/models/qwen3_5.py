@@ -28,15 +28,23 @@ class GatedDeltaNet:
     def fits_mosaic(self) -> bool:
         return self.heads.size == 128 and self.heads.key % 4 == 0
 
+    def shard(self, shards: int) -> "GatedDeltaNet | None":
+        heads = self.heads
+        if heads.key % shards:
+            return None
+        own = gdn.Heads(heads.key // shards, heads.value // shards, heads.size)
+        return dataclasses.replace(self, heads=own)
+
     def tensors(self) -> dict[str, Tensor]:
         heads = self.heads
         mixed, value = heads.mixed * heads.size, heads.value * heads.size
+        qkv = heads.key * heads.size, heads.key * heads.size, value
         return {
-            "in_proj_qkv.weight": Tensor.linear(mixed, self.width),
+            "in_proj_qkv.weight": Tensor.linear(mixed, self.width).made_of(*qkv),
             "in_proj_z.weight": Tensor.linear(value, self.width),
             "in_proj_b.weight": Tensor.linear(heads.value, self.width),
             "in_proj_a.weight": Tensor.linear(heads.value, self.width),
-            "conv1d.weight": Tensor((mixed, 1, TAPS), -0.8, 0.8),
+            "conv1d.weight": Tensor((mixed, 1, TAPS), -0.8, 0.8).made_of(*qkv),
             "A_log": Tensor((heads.value,), -6, -2),  # Slow decay: a wrong state stays wrong.
             "dt_bias": Tensor((heads.value,), -1, 1),
             "norm.weight": Tensor.norm(heads.size),

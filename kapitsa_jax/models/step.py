@@ -10,7 +10,7 @@ from flax import struct
 
 from kapitsa_jax.models import features
 from kapitsa_jax.models.config import Block, Config, Context, Recurrent
-from pallas_kernels import GRID, matmul, norm, rotary
+from pallas_kernels import GRID, collectives, norm, rotary
 from pallas_kernels.work import Chunks, Form, Rows, Runs, Tentative, Work, token_positions
 
 
@@ -59,7 +59,9 @@ def step(
     if config.tower and positions.ndim == 2:
         positions = positions[:, np.resize(config.tower.axes, len(frequencies))]
     cos, sin = rotary.angles(positions, jnp.asarray(frequencies), work)
-    stream = params.embedding[batch.tokens] if batch.embeddings is None else batch.embeddings
+    stream = batch.embeddings
+    if stream is None:
+        stream = collectives.embed(params.embedding, batch.tokens, work.form)
     parts = jnp.zeros_like(stream)[:, None]
     pool, fixed, pending, streams, plane = state.pool, [], [], [], 0
     for layer, scale, weights, held in zip(
@@ -71,6 +73,7 @@ def step(
         parts, written, held = _apply(
             block, weights, x, pool if block.planes else None, held, context
         )
+        parts = collectives.gather(parts, work.form)
         pool = written if block.planes else pool
         held = held if isinstance(held, Tentative) else Tentative(held, None)
         fixed.append(held.state)
@@ -101,7 +104,7 @@ def commit(
 
 def logits(config: Config, head: jax.Array, hidden: jax.Array, work: Work) -> jax.Array:
     """f32[rows, vocab_size]. The head always runs in decode arithmetic."""
-    return matmul.project(hidden, head, work, jnp.float32)[:, : config.vocab_size]
+    return collectives.logits(head, hidden, work)[:, : config.vocab_size]
 
 
 def head_of(params: Params) -> jax.Array:

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol
 
@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import tqdm
 
+from kapitsa_jax.models import shards
 from kapitsa_jax.models.checkpoint import EMBEDDING, HEAD, Checkpoint
 from kapitsa_jax.models.config import Config, Tensor
 from kapitsa_jax.models.step import Params
@@ -60,11 +61,15 @@ class Part(Protocol):
 
 
 type Parts = Sequence[tuple[str, Part]]  # Each with the prefix of its tensors.
+type Packer = Callable[[str, Part, Mapping[str, Any]], Any]  # Takes a prefix, its part, tensors.
 
 
 def _parts(config: Config) -> Iterator[tuple[str, Part]]:
     """Each piece that is packed on its own, with the prefix of its tensors."""
-    table, norm = _Table(config.vocab_size, config.width), Norm(config.width, config.norm_offset)
+    rows = config.vocab_size
+    if config.shards > 1:
+        rows = -(-rows // (config.shards * matmul.GROUP)) * matmul.GROUP
+    table, norm = _Table(rows, config.width), Norm(config.width, config.norm_offset)
     yield EMBEDDING, table
     if not config.tied:
         yield HEAD, table
@@ -99,16 +104,41 @@ def _pack(part: Part, dtype: jnp.dtype, tensors: Mapping[str, jax.Array]) -> Any
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _draw(part: Part, dtype: jnp.dtype, seed: jax.Array) -> Any:
+def _draw_tensors(part: Part, dtype: jnp.dtype, seed: jax.Array) -> dict[str, jax.Array]:
     key, tensors = jax.random.key(seed), {}
     for i, (name, t) in enumerate(part.tensors().items()):
         drawn = jax.random.uniform(jax.random.fold_in(key, i), t.shape, jnp.float32, t.low, t.high)
         tensors[name] = drawn.astype(dtype)
-    return part.pack(jax.lax.optimization_barrier(tensors), dtype)
+    return jax.lax.optimization_barrier(tensors)
 
 
-def random_params(config: Config, dtype: jnp.dtype) -> Params:
-    return _assemble(config, random_parts(list(_parts(config)), dtype))
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _draw(part: Part, dtype: jnp.dtype, seed: jax.Array) -> Any:
+    return part.pack(_draw_tensors(part, dtype, seed), dtype)
+
+
+def _packer(config: Config, dtype: jnp.dtype, count: int) -> Packer:
+    """For several devices: each is sent its own part of each tensor, and packs that."""
+    own = dict(_parts(shards.divide(config, count)))
+
+    def pack(prefix: str, part: Part, tensors: Mapping[str, Any]) -> Any:
+        whole, mine, packed = part.tensors(), own[prefix].tensors(), []
+        for rank, device in enumerate(shards.mesh(count).devices):
+            cut = {n: shards.cut(tensors[n], whole[n], mine[n], rank, count) for n in whole}
+            packed.append(_pack(own[prefix], dtype, jax.device_put(cut, device)))
+        return shards.join(packed, shards.along(None if isinstance(part, Norm) else 0))
+
+    return pack
+
+
+def random_params(config: Config, dtype: jnp.dtype, devices: int = 1) -> Params:
+    """The same model on any number of devices."""
+    if devices == 1:
+        return _assemble(config, random_parts(list(_parts(config)), dtype))
+    pack, packed = _packer(config, dtype, devices), {}
+    for i, (prefix, part) in enumerate(_parts(config)):
+        packed[prefix] = pack(prefix, part, jax.device_get(_draw_tensors(part, dtype, i)))
+    return _assemble(config, packed)
 
 
 def random_parts(parts: Parts, dtype: jnp.dtype) -> dict[str, Any]:
@@ -119,13 +149,16 @@ def param_shapes(config: Config, dtype: jnp.dtype) -> Params:
     return jax.eval_shape(lambda: random_params(config, dtype))
 
 
-def load_params(config: Config, dtype: jnp.dtype, checkpoint: Checkpoint) -> tuple[Params, bytes]:
-    packed, content = load_parts(list(_parts(config)), dtype, checkpoint)
+def load_params(
+    config: Config, dtype: jnp.dtype, checkpoint: Checkpoint, devices: int = 1
+) -> tuple[Params, bytes]:
+    pack = _packer(config, dtype, devices) if devices > 1 else None
+    packed, content = load_parts(list(_parts(config)), dtype, checkpoint, pack)
     return _assemble(config, packed), content
 
 
 def load_parts(
-    parts: Parts, dtype: jnp.dtype, checkpoint: Checkpoint
+    parts: Parts, dtype: jnp.dtype, checkpoint: Checkpoint, pack: Packer | None = None
 ) -> tuple[dict[str, Any], bytes]:
     """Streams the weights to the device. Also gives a hash of them, computed meanwhile."""
     total = sum(math.prod(tensor.shape) for tensor in tensors_of(parts).values())
@@ -138,7 +171,8 @@ def load_parts(
         for prefix, part in parts:
             tensors = {name: hasher.add(checkpoint.read(prefix + name)) for name in part.tensors()}
             jax.block_until_ready(previous)  # Unpacked copies must not pile up on the device.
-            previous = packed[prefix] = _pack(part, dtype, tensors)
+            previous = pack(prefix, part, tensors) if pack else _pack(part, dtype, tensors)
+            packed[prefix] = previous
             bar.update(sum(tensor.size for tensor in tensors.values()))
         return packed, hasher.digest()
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +15,13 @@ from kapitsa_jax.engine.options import ModelOptions, TierOptions
 from kapitsa_jax.engine.startup import start_device
 from kapitsa_jax.models.source import find_source
 
+FULL = bool(os.environ.get("KAPITSA_FULL_TESTS"))
+SHARDS = int(os.environ.get("KAPITSA_SHARDS", "1"))
 LLAMA = {"model_type": "llama", "num_hidden_layers": 2}
 # Short sums come out alike in any matmul, and would hide a fault.
 WIDE = {"hidden_size": 640}
+if SHARDS > 1:
+    WIDE |= {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "n_groups": 4}
 SHORT_RING = {"sliding_window": 128}  # Of the MTP head.
 MOSAIC = {"kernels": "mosaic"}
 SMALL_TOWER = {
@@ -82,14 +87,17 @@ def setups():
 
 
 @functools.cache
-def open_setup(name, drafter=None):
+def open_setup(name, **changes):
     preset, fields, options = setups()[name]
     source = find_source(preset)
     source = dataclasses.replace(source, config=source.config | fields)
-    options = options | ({"drafter": drafter} if drafter else {})
+    options = options | {"tensor_parallel": SHARDS} | changes
     if find_hardware().cpu:
         sizes = {"device_cache_gib": 0.03, "max_sequences": 12, "step_tokens": 512}
         sizes["max_image_tokens"] = 320
+        if SHARDS > 1 or (not FULL and name != next(iter(CPU_SETUPS))):
+            # One size of each step, which halves the compiling.
+            sizes |= {"max_sequences": 8, "step_tokens": 256}
     else:
         sizes = {"device_cache_gib": 2.0, "max_sequences": 40}
     return start_device(source, None, ModelOptions(model=preset, **(sizes | options)))

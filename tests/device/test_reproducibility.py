@@ -239,11 +239,11 @@ def test_with_a_plain_matmul_the_suite_fails(monkeypatch):
         return jax.lax.cond(work.live[0] == 1, lambda: multiply(x[:1]), lambda: multiply(x))
 
     monkeypatch.setattr(matmul, "project", plain)
-    monkeypatch.setattr(kept, "path_for", lambda _: None)
+    monkeypatch.setattr(kept, "_sources", lambda: [b"with a plain matmul"])
     jax.clear_caches()
     try:
         broken = open_setup.__wrapped__(
-            next(name for name in setups() if "mosaic" not in name), "none"
+            next(name for name in setups() if "mosaic" not in name), drafter="none"
         )
     finally:
         jax.clear_caches()

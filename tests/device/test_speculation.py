@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import os
 
 import jax
 import numpy as np
@@ -12,7 +11,7 @@ import pytest
 from kapitsa_jax.engine.hardware import find_hardware
 from kapitsa_jax.engine.options import TierOptions
 from kapitsa_jax.engine.sequence import Placement
-from tests.device.harness import fresh_engine, open_setup, setups, state_bytes
+from tests.device.harness import FULL, fresh_engine, open_setup, setups, state_bytes
 from tests.device.test_reproducibility import PROMPT, SAMPLINGS, crowd, request, tokens
 
 # Room for a cycle of each accepted length, and more than the test drafters' rings hold.
@@ -164,10 +163,10 @@ def test_a_restored_drafter_is_a_cold_one(opened, tier, tmp_path):
 
 
 def test_against_an_engine_with_no_drafter(setup, opened, sampling):
-    quick = find_hardware().cpu and not os.environ.get("KAPITSA_FULL_TESTS")
+    quick = find_hardware().cpu and not FULL
     if quick and setup != next(iter(setups())):
         pytest.skip("compiles another engine; set KAPITSA_FULL_TESTS=1")
-    bare, runs = open_setup(setup, "none"), []
+    bare, runs = open_setup(setup, drafter="none"), []
     for engine in (fresh_engine(bare), fresh_engine(opened, drafts=3)):
         engine.run([request(PROMPT[:700], max_tokens=1)])
         [outputs] = engine.run([request(sampling=sampling, max_tokens=20)]).values()

@@ -27,6 +27,7 @@ from kapitsa_jax.models.drafters.parts import (
 from kapitsa_jax.models.weights import Norm, Part
 from pallas_kernels import matmul, rotary
 from pallas_kernels import ring as rings
+from pallas_kernels.collectives import embed
 from pallas_kernels.work import MAX_RUN, Work
 
 
@@ -139,7 +140,7 @@ class DFlash:
         row, anchors = jnp.arange(MAX_RUN), stretches.history[stretches.slot, stretches.end]
         tokens = jnp.where(row == 0, anchors[:, None], self.mask_token).reshape(-1)
         angles = self.memory.angles(stretches.end[:, None] + row, work)
-        stream = target.embedding[tokens] * self.embedding_scale
+        stream = embed(target.embedding, tokens, work.form) * self.embedding_scale
         x = normed(stream, params["norm"], work, self.eps)
         for i, (mask, weights) in enumerate(zip(self.masks, params["layers"], strict=True)):
             reach = self.memory.reach if mask.sliding else None

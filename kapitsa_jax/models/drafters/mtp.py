@@ -29,6 +29,7 @@ from kapitsa_jax.models.drafters.parts import (
 from kapitsa_jax.models.weights import Norm, Part
 from pallas_kernels import matmul, rotary
 from pallas_kernels import ring as rings
+from pallas_kernels.collectives import embed
 from pallas_kernels.work import Rows, Work
 
 ROOT = "mtp."
@@ -90,7 +91,7 @@ class Mtp:
         following = jnp.maximum(stretches.end[:, None] + jnp.arange(1 - length, 1), 0)
         tokens = stretches.history[stretches.slot[:, None], following].reshape(-1)
         hidden, work = stretches.features.reshape(-1, width), rows_of(stretches, length)
-        _, x = self._enter(params, target.embedding[tokens], hidden, work)
+        _, x = self._enter(params, embed(target.embedding, tokens, work.form), hidden, work)
         return self.memory.write(params["memory"], ring, x, stretches)
 
     def draft(
@@ -148,7 +149,7 @@ class Mtp:
         work: Rows,
     ) -> tuple[jax.Array, jax.Array, tuple[jax.Array, ...]]:
         weights, norms, sequences = params["attention"], params["norms"], len(blocks.slot)
-        stream, x = self._enter(params, target.embedding[token], hidden, work)
+        stream, x = self._enter(params, embed(target.embedding, token, work.form), hidden, work)
         cos, sin = self.memory.angles(work.position, work)
         projected = matmul.project(x, weights["in"], work)
         rotated = rotary.rotate(projected, cos, sin, weights["scales"], work, self.eps)

@@ -13,6 +13,7 @@ from kapitsa_jax.models.blocks import Attention
 from kapitsa_jax.models.config import Tensor
 from kapitsa_jax.models.drafters.drafter import Stretches
 from pallas_kernels import GRID, matmul, norm, ring, rotary
+from pallas_kernels.collectives import logits
 from pallas_kernels.tiles import map_tiles
 from pallas_kernels.work import MAX_RUN, Work
 
@@ -74,7 +75,7 @@ def with_logits(
     """`pick(work, logits, hidden, *more)`. The XLA form never holds more than a tile's logits."""
 
     def run(work: Work, hidden: jax.Array, *more: jax.Array) -> jax.Array:
-        return pick(work, matmul.project(hidden, head, work, jnp.float32), hidden, *more)
+        return pick(work, logits(head, hidden, work), hidden, *more)
 
     if work.form.mosaic:
         return run(work, hidden, *more)
