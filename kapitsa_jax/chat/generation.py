@@ -5,7 +5,8 @@ import contextlib
 import dataclasses
 import secrets
 from collections.abc import Callable, Sequence
-from typing import Self
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self
 
 from kapitsa_jax.cache.keys import BLOCK_TOKENS
 from kapitsa_jax.chat.conversation import Conversation, Message
@@ -98,10 +99,12 @@ class Generator:
         self.link = link
         self._max_queue = max_queue
         self._tasks: set[asyncio.Task[None]] = set()
+        # Threads that wait for images to be decoded must not be those that text needs.
+        self._image_threads = ThreadPoolExecutor(16, "prompt")
         model.adapt(link.capacity)
 
     async def prompt(self, conversation: Conversation, salt: str) -> Prompt:
-        return await asyncio.to_thread(build_prompt, self.model, conversation, salt)
+        return await self._build(build_prompt, conversation, salt)
 
     def start(self, job: Job) -> Generation:
         requests = job.requests(self.model, self.link.capacity)
@@ -110,12 +113,17 @@ class Generator:
         return Generation(self.link, job, self.model, requests)
 
     async def chat(self, conversation: Conversation, settings: Settings) -> Generation:
-        job = await asyncio.to_thread(chat_job, self.model, conversation, settings)
+        job = await self._build(chat_job, conversation, settings)
         generation = self.start(job)
         generation.messages = conversation.messages
         if settings.n == 1 and conversation.ending == "reply":
             generation.when_done = lambda: self._prepare_next_turn(conversation, generation)
         return generation
+
+    async def _build[T](self, build: Callable[..., T], conversation: Conversation, *rest: Any) -> T:
+        threads = self._image_threads if any(m.images for m in conversation.messages) else None
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(threads, build, self.model, conversation, *rest)
 
     def _prepare_next_turn(self, conversation: Conversation, generation: Generation) -> None:
         reply = generation.replies[0].as_message()
@@ -129,9 +137,7 @@ class Generator:
         self, conversation: Conversation, reply: Message, last: Prompt, salt: str
     ) -> None:
         with contextlib.suppress(RequestError):  # Then the next turn computes it.
-            prefix = await asyncio.to_thread(
-                build_next_prefix, self.model, conversation, reply, salt
-            )
+            prefix = await self._build(build_next_prefix, conversation, reply, salt)
             kept = (*last.hints, last.stable_length or 0)
             hints = tuple(hint for hint in kept if 0 < hint < len(prefix.tokens))
             self.link.prefill_when_idle(prefix.tokens, salt, hints, prefix.images)

@@ -90,8 +90,9 @@ def load_chat_model(source: Source, template_file: Path | None = None) -> ChatMo
 
 
 def _image_reader(source: Source) -> ImageReader | None:
-    settings = read_preprocessing(source)
-    return settings and ImageReader(settings, fields.count(source.config, "image_token_id", 248056))
+    if (settings := read_preprocessing(source)) is None:
+        return None
+    return ImageReader(settings, fields.count(source.config, "image_token_id", 248056))
 
 
 def _optional(path: Path) -> dict[str, Any]:

@@ -187,7 +187,7 @@ class Encoding:
 
 @dataclasses.dataclass(frozen=True)
 class _Step:
-    awaited: jax.Array
+    awaited: Any  # An array.
 
     def ready(self) -> bool:
         return self.awaited.is_ready()

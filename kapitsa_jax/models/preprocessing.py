@@ -18,7 +18,7 @@ _PUBLISHED = {
     "image_std": 0.5,
 }
 # What transformers assumes where a file is silent.
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     "size": {"shortest_edge": 56 * 56, "longest_edge": 28 * 28 * 1280},
     "image_mean": [0.48145466, 0.4578275, 0.40821073],
     "image_std": [0.26862954, 0.26130258, 0.27577711],
@@ -77,10 +77,10 @@ def read_preprocessing(source: Source) -> Preprocessing | None:
     for key, value in {"patch_size": patch, "merge_size": merge, "do_resize": True}.items():
         if given.get(key, value) != value:
             raise StartupError(f"{name} needs {key} to be {value}, and has {given[key]!r}.")
-    size = given["size"] if isinstance(given["size"], dict) else {}
+    size: Any = given["size"] if isinstance(given["size"], dict) else {}
     least = given.get("min_pixels", size.get("shortest_edge"))
     most = given.get("max_pixels", size.get("longest_edge"))
-    if type(least) is not int or type(most) is not int or not 0 < least <= most:
+    if not (_is_number(least) and _is_number(most) and 1 <= least <= most):
         raise StartupError(f"{name} needs a size with 0 < shortest_edge <= longest_edge.")
     if given["resample"] not in _PILLOW_FILTERS:
         raise StartupError(f"{name} needs resample from 0 to 5, and has {given['resample']!r}.")
@@ -95,7 +95,7 @@ def read_preprocessing(source: Source) -> Preprocessing | None:
         raise StartupError(f"{name} cannot have 0 in image_std.")
     scale = tuple(f / s for f, s in zip(factor, std, strict=True))
     shift = tuple(-m / s for m, s in zip(mean, std, strict=True))
-    return Preprocessing(patch, merge, least, most, int(given["resample"]), scale, shift)
+    return Preprocessing(patch, merge, int(least), int(most), int(given["resample"]), scale, shift)
 
 
 def _find(source: Source) -> tuple[str, Mapping[str, Any]]:
@@ -109,8 +109,12 @@ def _find(source: Source) -> tuple[str, Mapping[str, Any]]:
     return source.name, _PUBLISHED
 
 
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and math.isfinite(value)
+
+
 def _colours(name: str, given: Mapping[str, Any], key: str) -> Colours:
     values = given[key] if isinstance(given[key], list) else [given[key]] * 3
-    if len(values) != 3 or not all(type(v) in (int, float) and math.isfinite(v) for v in values):
+    if len(values) != 3 or not all(map(_is_number, values)):
         raise StartupError(f"{name} needs {key} to be one number or three, not {given[key]!r}.")
     return tuple(values)

@@ -68,7 +68,7 @@ class _NoModel:
         raise AssertionError("a replay neither decodes nor copies")
 
     assign = restore = _ignore
-    decode = download = host_pages = stage = place = _refuse
+    encode = decode = brief = speculate = download = host_pages = stage = place = _refuse
 
 
 class _TraceClock:

@@ -13,7 +13,8 @@ import subprocess
 
 import pytest
 
-from tests.chat.samples import SHARED, XML_TEMPLATE, write_text_files, xml_call
+from tests.chat.samples import SHARED, XML_TEMPLATE, qwen_template, write_text_files, xml_call
+from tests.pictures import picture
 from tests.server.harness import FULL, Server
 
 KEY = "sk-test"
@@ -82,6 +83,13 @@ def script(call_of):
     return {FIRST: step(0), SECOND: step(4), **replies, **ends}
 
 
+def finish(invocation, server, home, work, prompt, resume=False):
+    command, env = invocation(server, home, prompt, resume)
+    env |= {"PATH": os.environ["PATH"], "HOME": str(home), "SHELL": "/bin/bash"}
+    result = subprocess.run(command, cwd=work, env=env, input="", capture_output=True, text=True)
+    assert result.stdout.strip() == "Finished.", result.stdout + result.stderr
+
+
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("name", AGENTS)
 def test_an_agent_finishes_its_task_and_stays_cached(name, tmp_path):
@@ -93,20 +101,12 @@ def test_an_agent_finishes_its_task_and_stays_cached(name, tmp_path):
     home, work, journal = tmp_path / "home", tmp_path / "work", tmp_path / "journal.jsonl"
     home.mkdir(), work.mkdir(), journal.touch()
 
-    def run(prompt, resume):
-        command, env = invocation(server, home, prompt, resume)
-        env |= {"PATH": os.environ["PATH"], "HOME": str(home), "SHELL": "/bin/bash"}
-        result = subprocess.run(
-            command, cwd=work, env=env, input="", capture_output=True, text=True
-        )
-        assert result.stdout.strip() == "Finished.", result.stdout + result.stderr
-
     flags = [f"--model={model}", f"--api_key={KEY}"]
     with Server(tmp_path, *flags, device="random" if FULL else "standin") as server:
         server.say(cued=script(call_of))
-        run(FIRST, resume=False)
+        finish(invocation, server, home, work, FIRST)
         server.restart()
-        run(SECOND, resume=True)
+        finish(invocation, server, home, work, SECOND, resume=True)
     assert [path.read_text() for path in sorted(work.glob("file-*"))] == [
         f"step-{n} done\n" for n in range(STEPS)
     ]
@@ -122,3 +122,21 @@ def test_an_agent_finishes_its_task_and_stays_cached(name, tmp_path):
         # When the user speaks again, the template drops the reasoning since the first prompt.
         kept = prompts[0] if turn == 5 else prompts[turn - 1]
         assert starts[turn] > len(kept) - 128, turn
+
+
+@pytest.mark.skipif(not FULL, reason="starts more servers; set KAPITSA_FULL_TESTS=1")
+@pytest.mark.parametrize(
+    ("name", "tool", "argument"), [("claude", "Read", "file_path"), ("codex", "view_image", "path")]
+)
+def test_an_agent_shows_the_model_a_screenshot(name, tool, argument, tmp_path):
+    if not shutil.which(name):
+        pytest.skip(f"needs the {name} command")
+    model = write_text_files(tmp_path / "model", qwen_template(), tower=True)
+    home, work = tmp_path / "home", tmp_path / "work"
+    home.mkdir(), work.mkdir(), picture().save(work / "shot.png")
+    call = xml_call(tool, **{argument: str(work / "shot.png")})
+    replies = {"Look at it": call, "</tool_call><|im_end|>": "Blind.", "<|image_pad|>": "Finished."}
+    with Server(tmp_path, f"--model={model}") as server:
+        server.say(cued={cue: f"Well.\n</think>\n\n{reply}" for cue, reply in replies.items()})
+        finish(AGENTS[name][0], server, home, work, "Look at it")
+        assert server.stats()["images_encoded"] == 1

@@ -6,8 +6,9 @@ import anthropic
 import openai
 import pytest
 
-from tests.chat.samples import WRITE
+from tests.chat.samples import WRITE, write_text_files
 from tests.pictures import claiming, data_url, encoded, picture, saved
+from tests.server.harness import FULL, Server
 
 CHAT = "/v1/chat/completions"
 IMAGE = "<|vision_start|>" + "<|image_pad|>" * 77 + "<|vision_end|>"  # 96 x 160 becomes 7 x 11.
@@ -87,6 +88,27 @@ def test_another_image_after_the_same_text_gets_its_own_answer(server, ask):
     assert one.content != two.content == ask(second, salt=next(_salts))[0].content
     lossless = shown(saved(picture(1), "WEBP", lossless=True))
     assert ask(user(text(QUESTION), lossless))[1] > reused
+
+
+@pytest.mark.skipif(not FULL, reason="compiles another engine; set KAPITSA_FULL_TESTS=1")
+def test_two_images_on_a_real_device_through_a_restart(tmp_path):
+    model = write_text_files(tmp_path / "model", tower=True)
+
+    def ask(seed, salt=""):
+        messages = [user(text(QUESTION), shown(picture(seed)), text(QUESTION))]
+        fields = {"max_tokens": 8, "logprobs": True, "cache_salt": salt, **PLAIN}
+        reply = server.post(CHAT, messages=messages, **fields)
+        tiers = reply["usage"]["prompt_tokens_details"]["cached_by_tier"]
+        return reply["choices"], {tier for tier, count in tiers.items() if count}
+
+    flags = (f"--model={model}", "--device_cache_gib=0.1", "--cache_reading=always")
+    with Server(tmp_path, *flags, device="random") as server:
+        (one, _), (two, _) = ask(1, "cold"), ask(2, "also cold")
+        assert one != two
+        assert [ask(1), ask(2), ask(1)] == [(one, set()), (two, {"device"}), (one, {"device"})]
+        server.restart()
+        assert [ask(2), ask(1)] == [(two, {"disk"}), (one, {"disk"})]
+        assert server.stats()["images_encoded"] == 0
 
 
 def test_a_chat_encodes_each_image_once_and_reuses_all_before_a_new_one(server, ask):
