@@ -30,6 +30,7 @@ from kapitsa_jax.library.tasks import Pair, Task, generating, scoring
 from kapitsa_jax.server.fields import Fields
 
 _WINDOW = 64  # Requests are sorted here, so a small one only lets tokenising overlap the steps.
+_CUT = "\ud802"  # Ends a message that is to be continued. No valid text holds it.
 _SAMPLING = {"temperature", "top_k", "top_p", "min_p", "seed"}
 _SAMPLING |= {"repetition_penalty", "presence_penalty", "frequency_penalty"}
 
@@ -106,9 +107,13 @@ class KapitsaLM(LM):
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        body = {"messages": chat_history, "continue_final_message": not add_generation_prompt}
-        fields = Fields(body | {"chat_template_kwargs": self._variables})
-        return self._model.decode(inputs.read_tokens(self._chat, fields))
+        if (template := self._chat.template) is None:
+            raise RequestError(f"{self._model.name} has no chat template.")
+        *turns, last = chat_history
+        if not add_generation_prompt:
+            last = last | {"content": last["content"] + _CUT}
+        text = template.render([*turns, last], (), self._variables, add_generation_prompt)
+        return text.partition(_CUT)[0]
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         return self._chat.template.source if chat_template and self._chat.template else None

@@ -68,3 +68,9 @@ def test_the_command_runs_a_local_task():
     command += ["--model_args=pretrained=tiny-hybrid", "--tasks=words", "--include_path=."]
     result = subprocess.run(command, cwd=FOLDER, env=os.environ, capture_output=True, text=True)
     assert result.returncode == 0 and "acc_norm" in result.stdout, result.stderr
+
+
+def test_a_reply_that_has_begun_is_rendered_up_to_where_it_stops():
+    chat = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because"}]
+    text = KapitsaLM(model_on(standin_engine())).apply_chat_template(chat, False)
+    assert "Why?" in text and text.endswith("Because")

@@ -10,10 +10,13 @@ import pytest
 import kapitsa_jax
 from kapitsa_jax import SnapshotError, compare, load_snapshot
 from kapitsa_jax.chat.json_text import parse_json
+from kapitsa_jax.chat.model import load_chat_model
 from kapitsa_jax.engine.requests import Request
+from kapitsa_jax.models.source import find_source
 from tests.chat.samples import ORDER
 from tests.device.harness import fresh_engine, open_setup, setups
 from tests.library.models import model_on
+from tests.pictures import data_url, picture, saved
 
 STORY = "Once upon a time, a long way from here, there lived a very patient heron. " * 4
 SAMPLED = {"temperature": 1.0, "seed": 5, "max_tokens": 6, "top_logprobs": 3}
@@ -50,6 +53,25 @@ def test_scores_are_those_of_the_whole_text_and_say_what_is_greedy(fresh):
     for ending, score in zip(endings, model.score([(story, e) for e in endings]), strict=True):
         whole = Request(0, np.array(story + ending, np.int32), 0, score_from=len(story), salt="x")
         assert score.logprobs == tuple(t.logprob for t in model.engine.run([whole])[0][0].scores)
+
+
+def test_images_reach_the_model_in_generation_and_in_scoring(tmp_path):
+    name = next(name for name, setup in setups().items() if "vision_config" in setup[1])
+    source, template = find_source("tiny-hybrid"), tmp_path / "template.jinja"
+    config = source.config | setups()[name][1] | {"image_token_id": 256}
+    template.write_text("What is <|endoftext|>?")  # That token, in a preset.
+    chat = load_chat_model(dataclasses.replace(source, config=config), template)
+    model = kapitsa_jax.Model(source, chat, fresh_engine(open_setup(name)))
+    urls = [{"url": data_url(saved(picture(seed, 32, 32)))} for seed in (0, 1)]
+    prompts = [
+        [{"role": "user", "content": [{"type": "image_url", "image_url": url}]}] for url in urls
+    ]
+    replies = model.generate(prompts, max_tokens=1)
+    scores = model.score(zip(prompts, (reply.tokens for reply in replies), strict=True))
+    assert [score.logprobs for score in scores] == [reply.logprobs for reply in replies]
+    assert scores[0].logprobs != scores[1].logprobs
+    with pytest.raises(kapitsa_jax.RequestError, match="images"):
+        model.prefill(prompts[0])
 
 
 @one_setup

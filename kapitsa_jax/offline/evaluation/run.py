@@ -89,10 +89,12 @@ def _resume(
         raise results.refusal(f"holds results of another model, {earlier['origin']['model']}")
     # The context decides what is too long, and by default it follows the memory that is free.
     context = earlier["options"]["max_context"]
-    then = earlier["defaults"] | {"max_context": context}
-    for name, value in (
-        record["defaults"] | {"max_context": options.max_context or context}
-    ).items():
+    limits = {
+        "max_context": options.max_context or context,
+        "max_image_tokens": options.max_image_tokens,
+    }
+    then = earlier["options"] | earlier["defaults"]
+    for name, value in (record["defaults"] | limits).items():
         if then[name] != value:
             flag = f"no --{name}" if then[name] is None else f"--{name}={then[name]}"
             raise results.refusal(f"holds results of a run with {flag}")
