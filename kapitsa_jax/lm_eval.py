@@ -10,7 +10,7 @@ import hashlib
 import json
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import lm_eval.models  # noqa: F401  It registers its own models only in an empty registry.
@@ -100,7 +100,8 @@ class KapitsaLM(LM):
             seen[key] += 1
 
         def plan(group: list[int]) -> Task[list[Any]]:
-            return self._generation(*requests[group[0]].args[:2], repeats[group[0]])
+            context, options = requests[group[0]].args[:2]
+            return self._generation(context, options, repeats[group[0]])
 
         return self._run("generate_until", requests, _singly(requests), plan)
 
@@ -199,7 +200,7 @@ class KapitsaLM(LM):
         plan: Callable[[list[int]], Task[list[Any]]],
     ) -> list[Any]:
         results: list[Any] = [None] * len(requests)
-        found: Iterator[list[Any]] = self._model.run(groups, plan, True, _WINDOW)
+        found = self._model.run(groups, plan, True, _WINDOW)
         with contextlib.closing(found), tqdm.tqdm(desc=kind, total=len(requests)) as bar:
             for group, answers in zip(groups, found, strict=True):
                 for index, answer in zip(group, answers, strict=True):

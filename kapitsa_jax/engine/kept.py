@@ -21,7 +21,6 @@ import jaxlib
 from jax.experimental import serialize_executable
 from jax.experimental.compilation_cache import compilation_cache
 
-import kapitsa_jax
 import pallas_kernels
 from kapitsa_jax.engine.hardware import programs_folder
 from kapitsa_jax.engine.namespace import describe_arithmetic
@@ -95,7 +94,7 @@ def _name(plan: Plan, *made_from: Any) -> str:
 
 
 def _sources() -> Iterator[bytes]:
-    ours, kernels = Path(kapitsa_jax.__path__[0]), Path(pallas_kernels.__path__[0])
+    ours, kernels = Path(__file__).parents[1], Path(pallas_kernels.__path__[0])
     for root in (ours / "engine", ours / "models", kernels):
         yield from (source.read_bytes() for source in sorted(root.rglob("*.py")))
 

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent import futures
 from typing import Any
 
@@ -61,7 +61,7 @@ class Batch:
 
     def run[I, T](
         self, items: Iterable[I], plan: Callable[[I], Task[T]], window: int = WINDOW
-    ) -> Iterator[T]:
+    ) -> Generator[T]:
         """`plan` is called on other threads, while the window before runs. Two are held at most."""
         windows: collections.deque[collections.deque[_Entry]] = collections.deque()
         with futures.ThreadPoolExecutor(1 + min(os.cpu_count() or 1, 16), "plan") as threads:

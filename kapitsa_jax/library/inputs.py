@@ -101,7 +101,8 @@ def encode_longer(encode: Callable[[str], Tokens], text: str, tokens: Tokens, mo
 
 def rolling_pairs(start: Tokens, tokens: Tokens, context: int) -> list[Pair]:
     """Windows that score each token once. The last reaches back to fill the context."""
-    whole, pairs, first = np.concatenate([start, tokens]), [], len(start)
+    whole, first = np.concatenate([start, tokens]), len(start)
+    pairs: list[Pair] = []
     while first < len(whole):
         end = min((first if pairs else 1) + context, len(whole))
         pairs.append(Pair(whole[max(end - context - 1, 0) : first], whole[first:end]))

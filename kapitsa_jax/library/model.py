@@ -7,7 +7,7 @@ import gc
 import itertools
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -198,7 +198,7 @@ class Model:
         plan: Callable[[I], Task[T]],
         transient: bool,
         window: int = WINDOW,
-    ) -> Iterator[T]:
+    ) -> Generator[T]:
         return Batch(self.engine, self._grammars, transient).run(items, plan, window)
 
     @property

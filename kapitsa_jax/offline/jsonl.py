@@ -4,7 +4,7 @@ import codecs
 import dataclasses
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -21,7 +21,7 @@ class Line:
     error: str | None = None  # Why the line holds no JSON object.
 
 
-def read_lines(path: Path) -> Iterator[Line]:
+def read_lines(path: Path) -> Generator[Line]:
     """Every line but the blank ones. Raises StartupError if the file cannot be read at all."""
     try:
         with path.open("rb") as file:
