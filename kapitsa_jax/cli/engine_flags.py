@@ -143,7 +143,7 @@ def tier_options() -> TierOptions:
         cache_max_days=CACHE_MAX_DAYS.value,
         shutdown_seconds=SHUTDOWN_SECONDS.value,
         remote_cache=REMOTE_CACHE.value or None,
-        reading=CACHE_READING.value,
+        reading="always" if CACHE_READING.value == "always" else "measured",
     )
 
 
