@@ -18,10 +18,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import GRID, hopper
 from pallas_kernels.hopper import WGMMA, Ref, block
 from pallas_kernels.tiles import EXACT, scan_tiles
-from pallas_kernels.work import Chunks, Rows, token_positions
+from pallas_kernels.work import Chunks, Rows, Runs, run_lengths, token_positions
 
 # The decode kernel deals pages out in turn to this many partial sums, added first to last.
 SPLITS = 16
+_RUN_COLUMNS = 32  # Queries of a run that share one walk over the keys.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,8 +68,23 @@ def attend(
         return _attend_xla(rotated, projected, pool, plane, work, heads), pool
     if isinstance(work, Chunks):
         return _prefill_kernel(rotated, projected, pool, plane, work, heads), pool
-    sums, weights = _decode_kernel(rotated, pool, plane, work, heads)
-    return _combine_kernel(sums, weights, projected, work, heads), pool
+    tokens = max(_RUN_COLUMNS // heads.group, 1) if isinstance(work, Runs) else 1
+    counts, places = _teams(work, tokens)
+    sums, weights = _decode_kernel(rotated, pool, plane, counts, tokens, work, heads)
+    return _combine_kernel(sums, weights, projected, places, work, heads), pool
+
+
+def _teams(work: Rows, most: int) -> tuple[jax.Array, jax.Array | None]:
+    """Cuts runs into teams of rows. Gives the size of the team that each row leads, or 0, and each
+    row's place in its team.
+    """
+    lengths = run_lengths(work)
+    if not isinstance(work, Runs):
+        return lengths, None
+    row = jnp.arange(len(lengths))
+    start = lax.cummax(jnp.where(lengths > 0, row, 0))
+    place, left = (row - start) % most, start + lengths[start] - row
+    return jnp.where(place == 0, jnp.clip(left, 0, most), 0), place
 
 
 def write_rows(
@@ -261,19 +277,27 @@ def _prefill_kernel(
 
 
 def _decode_kernel(
-    rotated: jax.Array, pool: jax.Array, plane: jax.Array, work: Rows, heads: Heads
+    rotated: jax.Array,
+    pool: jax.Array,
+    plane: jax.Array,
+    counts: jax.Array,
+    tokens: int,
+    work: Rows,
+    heads: Heads,
 ) -> tuple[jax.Array, jax.Array]:
     """Each split's weighted mean of values and the log2 of its weight, for a group of heads.
 
-    Keys are the tensor cores' left operand, so the few query heads need padding only to 8.
+    Keys are the tensor cores' left operand, so the few query heads need padding only to 8. A
+    block takes the `counts` rows from its own on, `tokens` at most: a column for each query.
     """
     rows, size, stages = len(rotated), heads.size, 2
-    group = pl.cdiv(heads.group, 8) * 8
+    group = pl.cdiv(tokens * heads.group, 8) * 8
     queries = rotated[:, : heads.query * size].reshape(rows, heads.kv, heads.group, size)
-    queries = jnp.pad(queries, ((0, 0), (0, 0), (0, group - heads.group), (0, 0)))
+    queries = jnp.concatenate([jnp.roll(queries, -token, 0) for token in range(tokens)], axis=2)
+    queries = jnp.pad(queries, ((0, 0), (0, 0), (0, group - tokens * heads.group), (0, 0)))
 
     def attention(
-        live: Ref,
+        counts: Ref,
         slots: Ref,
         positions: Ref,
         pages: Ref,
@@ -292,7 +316,8 @@ def _decode_kernel(
     ) -> None:
         hopper.follow(work.form)
         row, head, split = (lax.axis_index(axis) for axis in ("row", "head", "split"))
-        position, slot, keys = positions[row], slots[row], plane[0] + head
+        count, slot, keys = counts[row], slots[row], plane[0] + head
+        position = positions[row] + jnp.maximum(count - 1, 0)  # Of the last row.
         turns = hopper.div(hopper.div(position, GRID) + SPLITS - split, SPLITS)
 
         def load(turn: Any) -> None:
@@ -315,7 +340,8 @@ def _decode_kernel(
                 values[...] = jnp.where(hopper.iota(held.shape, 0) <= newest, held, 0)
 
             score = hopper.product(kv[0].at[stage], qs.transpose((1, 0))) * heads.log2_scale
-            score = jnp.where(hopper.iota(score.shape, 0) <= newest, score, -jnp.inf)
+            ahead = hopper.iota(score.shape, 0) - (newest - count + 1)  # Of the first row.
+            score = jnp.where(ahead * heads.group <= hopper.iota(score.shape, 1), score, -jnp.inf)
             new_top = jnp.maximum(top, score.max(axis=0))
             fade = jnp.exp2(top - new_top)
             weight = jnp.exp2(score - hopper.per_column(new_top, score))
@@ -327,7 +353,7 @@ def _decode_kernel(
             load(turn + stages)
             return new_top, mass, total
 
-        @pl.when((row < live[0]) & (turns > 0))
+        @pl.when((count > 0) & (turns > 0))
         def _() -> None:
             plgpu.copy_gmem_to_smem(queries.at[row, head], qs, own)
             for turn in range(stages):
@@ -362,23 +388,31 @@ def _decode_kernel(
     )
     grid = {"row": rows, "head": heads.kv, "split": SPLITS}
     return hopper.launch(attention, work.form, out, grid, scratch)(
-        work.live, work.slot, work.position, work.pages, plane, queries, pool
+        counts, work.slot, work.position, work.pages, plane, queries, pool
     )
 
 
 def _combine_kernel(
-    sums: jax.Array, weights: jax.Array, projected: jax.Array, work: Rows, heads: Heads
+    sums: jax.Array,
+    weights: jax.Array,
+    projected: jax.Array,
+    places: jax.Array | None,
+    work: Rows,
+    heads: Heads,
 ) -> jax.Array:
     size = heads.size
     layout = hopper.flat_layout(size)
 
-    def combine(positions: Ref, sums: Ref, weights: Ref, projected: Ref, out: Ref) -> None:
+    def combine(rows: Any, sums: Ref, weights: Ref, projected: Ref, out: Ref) -> None:
+        positions, *places = rows
         hopper.follow(work.form)
         row, head = lax.axis_index("row"), lax.axis_index("head")
-        kv, member = hopper.div(head, heads.group), hopper.rem(head, heads.group)
+        place = places[0][row] if places else 0
+        leader, kv = row - place, hopper.div(head, heads.group)
+        member = place * heads.group + hopper.rem(head, heads.group)
         used = [split * GRID <= positions[row] for split in range(SPLITS)]
         logs = [
-            jnp.where(used[split], weights[row, kv, split, member], -jnp.inf)
+            jnp.where(used[split], weights[leader, kv, split, member], -jnp.inf)
             for split in range(SPLITS)
         ]
         top = logs[0]
@@ -387,7 +421,7 @@ def _combine_kernel(
         mass, total = jnp.float32(0), hopper.filled((size,), 0, layout)
         for split in range(SPLITS):
             weight = jnp.exp2(logs[split] - top)
-            part = hopper.read(sums.at[row, kv, split, member], layout)
+            part = hopper.read(sums.at[leader, kv, split, member], layout)
             total += hopper.zero_unless(used[split], part) * weight
             mass += weight
         total *= 1.0 / mass
@@ -398,5 +432,5 @@ def _combine_kernel(
 
     out = jax.ShapeDtypeStruct((len(sums), heads.query * size), projected.dtype)
     return hopper.launch(combine, work.form, out, {"row": len(sums), "head": heads.query})(
-        work.position, sums, weights, projected
+        [work.position] if places is None else [work.position, places], sums, weights, projected
     )

@@ -152,10 +152,11 @@ def rotate(form, prefill, size, eps):
     prefill=(True, attention.Heads(4, 2, 256, True)),
     prefill_plain=(True, attention.Heads(3, 1, 128, False)),
     decode=(False, attention.Heads(4, 2, 256, True)),
+    runs=(None, attention.Heads(6, 1, 256, True)),
     decode_plain=(False, attention.Heads(3, 1, 128, False)),
 )
 def attend(form, prefill, heads):
-    work, height, live = step(form, prefill)
+    work, height, live = (runs(form), 24, 20) if prefill is None else step(form, prefill)
     # Only what lies before each span or row is valid; the rest of the pool is NaN.
     valid = np.zeros((60, GRID), bool)
     table = np.random.default_rng(0).permutation(60).reshape(3, 20)

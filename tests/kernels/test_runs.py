@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from kapitsa_jax.engine.hardware import find_hardware
-from pallas_kernels import gdn_step, mamba_step
+from pallas_kernels import attention, gdn_step, mamba_step
 from pallas_kernels.work import Form, Rows
-from tests.kernels.cases import GDN, NANO, cut, gdn_inputs, ints, mamba_inputs, runs
+from tests.kernels.cases import GDN, NANO, cut, gdn_inputs, ints, mamba_inputs, normal, runs
 
 OPS = {
     "gdn": (gdn_step, gdn_inputs, {"heads": GDN, "eps": 1e-6}),
@@ -45,3 +45,20 @@ def test_a_run_and_its_commit_have_the_bits_of_plain_steps(name, mosaic):
         if row in last_accepted:
             for ours, theirs in zip(*map(jax.tree.leaves, (committed, state)), strict=True):
                 assert np.array_equal(np.asarray(ours)[slot], np.asarray(theirs)[slot])
+
+
+@pytest.mark.parametrize("shape", [(16, 4, 256, True), (24, 4, 256, True), (32, 2, 128, False)])
+def test_rows_that_share_a_walk_over_the_keys_have_the_bits_of_plain_rows(shape):
+    if not find_hardware().hopper:
+        pytest.skip("needs a Hopper GPU")
+    heads, work = attention.Heads(*shape), runs(Form(mosaic=True))
+    given = (
+        normal(1, 24, (heads.query + heads.kv) * heads.size),
+        normal(2, 24, (heads.gate + heads.query) * heads.size),
+        normal(0, 60, 2 * heads.kv, 64, heads.size),
+        ints(0),
+    )
+    plain = Rows(work.live, work.form, work.slot, work.position, work.pages)
+    attend = jax.jit(functools.partial(attention.attend, heads=heads))
+    shared, alone = (np.asarray(attend(*given, each)[0])[:20] for each in (work, plain))
+    assert np.array_equal(shared, alone)
