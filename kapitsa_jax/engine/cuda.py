@@ -26,12 +26,10 @@ class Driver:
             self._call("cuMemGetInfo_v2", byref(free), byref(total))
         return free.value, total.value
 
-    def pinned(self, size: int) -> int:
-        """The address of new page-locked host memory, which stays until the process ends."""
-        address = c_uint64()
+    def pin(self, address: int, size: int) -> None:
+        """Locks host memory until the process ends. No launch can be made meanwhile."""
         with self._current():
-            self._call("cuMemHostAlloc", byref(address), c_size_t(size), _PORTABLE)
-        return address.value
+            self._call("cuMemHostRegister_v2", c_uint64(address), c_size_t(size), _PORTABLE)
 
     def copy(self, pairs: Iterable[tuple[int, int]], size: int) -> None:
         """Copies `size` bytes for each (to, from), beside the compute stream, and waits."""

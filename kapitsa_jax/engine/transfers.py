@@ -1,10 +1,10 @@
 """Copies pages between spare device memory and the host, off the step loop's thread."""
 
 import collections
+import contextlib
 import ctypes
 import mmap
 import queue
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ import numpy as np
 from kapitsa_jax.engine import cuda
 from kapitsa_jax.engine.device import HostPage
 
-_SLAB_BYTES = 64 << 20
+_SLAB_BYTES = 16 << 20
 
 
 class Transfers:
@@ -57,7 +57,7 @@ class PinnedTransfers(Transfers):
         super().__init__(staging)
         self._blank = blank
         self._free: collections.deque[int] = collections.deque()
-        self._growing = threading.Lock()
+        self._slabs: list[mmap.mmap] = []
         # Allocating anew would move the next step's buffers, and its CUDA graph with them.
         self._spare: queue.SimpleQueue[tuple[jax.Array, jax.Array]] = queue.SimpleQueue()
 
@@ -88,13 +88,23 @@ class PinnedTransfers(Transfers):
             cuda.driver(rank).copy((pair[::-1] if up else pair for pair in pairs), size)
 
     def _page(self) -> HostPage:
-        stride = -(-self._page_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
-        with self._growing:
-            if not self._free:
-                size = max(1, _SLAB_BYTES // stride) * stride
-                base = cuda.driver(0).pinned(size)
-                self._free.extend(range(base, base + size, stride))
+        try:
             address = self._free.pop()
+        except IndexError:
+            address, *others = self._grow()
+            self._free.extend(others)
         memory = (ctypes.c_uint8 * self._page_bytes).from_address(address)
         weakref.finalize(memory, self._free.append, address)
         return np.frombuffer(memory, np.uint8)
+
+    def _grow(self) -> range:
+        """Addresses of new pages. The driver's own allocator would fault them in under its lock."""
+        stride = -(-self._page_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        slab = mmap.mmap(-1, max(1, _SLAB_BYTES // stride) * stride, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):  # Huge pages are quicker to lock, where there are any.
+            slab.madvise(mmap.MADV_HUGEPAGE)
+        base = np.frombuffer(slab, np.uint8).ctypes.data
+        ctypes.memset(base, 0, len(slab))
+        cuda.driver(0).pin(base, len(slab))
+        self._slabs.append(slab)
+        return range(base, base + len(slab), stride)
