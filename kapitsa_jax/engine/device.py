@@ -37,6 +37,7 @@ class Capacity:
     step_checkpoints: int  # Most checkpoints in a prefill step.
     transfer_pages: int  # Most pages in one `download` or `stage`.
     shares_host_memory: bool  # True on a CPU, where a host tier would gain nothing.
+    lookahead: int = 1  # Most decode steps that are worth leaving unread.
     # The limits of a speculative cycle; 0 without a drafter.
     most_drafts: int = 0  # For one sequence.
     cycle_sequences: int = 0

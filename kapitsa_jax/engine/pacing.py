@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import statistics
 from collections.abc import Iterable
 
 from kapitsa_jax.engine.device import Capacity
@@ -15,10 +16,11 @@ _MOST_CREDIT = 0.002  # Seconds.
 
 @dataclasses.dataclass
 class _Cost:
-    seconds: collections.deque[float] = dataclasses.field(
-        default_factory=lambda: collections.deque(maxlen=4)
-    )
+    seconds: float = 0.0  # The median of the recent ones: a delay of the host skews two.
     measured: int = 0  # At which step, last.
+    recent: collections.deque[float] = dataclasses.field(
+        default_factory=lambda: collections.deque(maxlen=5)
+    )
 
 
 class Pacer:
@@ -58,10 +60,11 @@ class Pacer:
         best, tokens = self._best(costs), 1 + self._learn(runs) / n if drafts else 1.0
         self._credit += _TRIAL_SHARE * seconds
         if drafts != best and costs[best].seconds:
-            self._credit -= seconds - tokens * min(costs[best].seconds) / self._tokens[best]
+            self._credit -= seconds - tokens * costs[best].seconds / self._tokens[best]
         self._credit = min(self._credit, _MOST_CREDIT)
-        costs[drafts].seconds.append(seconds)
-        costs[drafts].measured = self._steps
+        cost = costs[drafts]
+        cost.recent.append(seconds)
+        cost.seconds, cost.measured = statistics.median_low(cost.recent), self._steps
         if self._trial == (_load(n), drafts):
             self._trial = None
 
@@ -74,9 +77,8 @@ class Pacer:
         return self._costs[load]
 
     def _best(self, costs: dict[int, _Cost]) -> int:
-        # Whatever disturbs a step makes it longer, so the shortest of the last few is its cost.
         timed = (drafts for drafts, cost in costs.items() if cost.seconds)
-        return min(timed, key=lambda n: min(costs[n].seconds) / self._tokens[n], default=0)
+        return min(timed, key=lambda n: costs[n].seconds / self._tokens[n], default=0)
 
     def _learn(self, runs: Iterable[tuple[int, int]]) -> int:
         """Gives the number of drafts accepted."""

@@ -150,6 +150,7 @@ def make_plan(config: Config, options: ModelOptions, hardware: Hardware, free_by
         step_checkpoints=_STEP_CHECKPOINTS,
         transfer_pages=transfer_pages,
         shares_host_memory=hardware.cpu,
+        lookahead=1 if hardware.cpu else 3,
         most_drafts=config.drafter.most if config.drafter else 0,
         cycle_sequences=max(cycle_sequences, default=0),
         cycle_rows=max(cycle_rows, default=0),

@@ -16,14 +16,17 @@ from kapitsa_jax.engine.prefill import Piece, Prefiller
 from kapitsa_jax.engine.requests import Output, Request, Token
 from kapitsa_jax.engine.seating import Seating
 from kapitsa_jax.engine.sequence import Seat, Sequence
-from kapitsa_jax.engine.speculation import Cycle, Speculator
+from kapitsa_jax.engine.speculation import Cycle, Speculator, must_wait
 from kapitsa_jax.engine.stats import Stats
 from kapitsa_jax.engine.tiers.cache import Cache
 from kapitsa_jax.store.files import Clock
 
 # While others decode, a prefill step lasts this long, or a few of their steps if that is more.
-_STALL_SECONDS = 0.07
+_STALL_SECONDS = 0.06
 _STALL_STEPS = 4
+# Decode steps are queued this far ahead. A short one takes nearly as long to launch as to run, so
+# with only one in hand any delay of the host would leave the device idle.
+_QUEUE_SECONDS = 0.007
 _LOOK_PATIENCE = 1.0  # Most seconds that a request waits to learn what other processes wrote.
 
 _RANK = operator.attrgetter("rank")
@@ -113,11 +116,22 @@ class Scheduler:
         self._land_loads()
         if self.waiting and (self._reconsider or self._on_hold):
             self._admit()
-        launched = self._launch()
+        if self._launch():
+            unread = self._lookahead()
+        else:
+            unread = max(len(self._flights) - 1, 0) if self.running else 0
         outputs: list[Output] = []
-        while len(self._flights) > launched:
+        while len(self._flights) > unread:
             self._read(self._flights.popleft(), outputs)
         return outputs
+
+    def _lookahead(self) -> int:
+        """How many steps may stay unread. A grammar's next mask waits for its last token."""
+        step = self._cache.rates.decode.seconds(1)
+        most = min(self._capacity.lookahead, 1 + int(_QUEUE_SECONDS / step)) if step else 1
+        if most == 1 or any(flight.pieces or not flight.sequences for flight in self._flights):
+            return 1
+        return 1 if any(sequence.request.constraint for sequence in self.running) else most
 
     # Who runs.
 
@@ -278,9 +292,8 @@ class Scheduler:
 
     def _decode(self, replies: list[Sequence]) -> bool:
         drafts = self.speculator.choose(replies)
-        unsettled = any(sequence.unsettled for sequence in replies)
-        if drafts is None and unsettled:
-            return False  # A plain step needs the positions that the cycle in flight will give.
+        if must_wait(replies, drafts):
+            return False
         for sequence in replies:
             seat, wanted = sequence.seat, sequence.wanted_drafts(drafts) if drafts else 0
             if seat and seat.room <= wanted:

@@ -35,7 +35,7 @@ class Speculator:
         A plain step needs positions. While they are unsettled, a cycle with no drafts bridges.
         """
         capacity, count = self._capacity, len(sequences)
-        if count > capacity.cycle_sequences or not all(map(_may_cycle, sequences)):
+        if count > capacity.cycle_sequences or any(map(_is_replaying, sequences)):
             return None
         if all(sequence.request.constraint for sequence in sequences):
             return None
@@ -94,9 +94,19 @@ class Speculator:
         seat.briefed = seat.position
 
 
-def _may_cycle(sequence: Sequence) -> bool:
-    """A replay is plain, and the drafter can only be told of tokens that have been read."""
-    seat = sequence.seat
-    assert seat is not None
-    known = seat.briefed == seat.position or sequence.picked <= len(sequence.generated) + 1
-    return known and seat.position >= seat.replay_until
+def must_wait(sequences: list[Sequence], drafts: int | None) -> bool:
+    """Whether a step in flight has to be read first.
+
+    A plain step needs its positions, and a drafter that has not followed needs all tokens but the
+    last pick.
+    """
+    if drafts is None:
+        return any(sequence.unsettled for sequence in sequences)
+    return any(
+        s.seat and s.seat.briefed != s.seat.position and s.picked > len(s.generated) + 1
+        for s in sequences
+    )
+
+
+def _is_replaying(sequence: Sequence) -> bool:
+    return sequence.seat is not None and sequence.seat.position < sequence.seat.replay_until

@@ -9,7 +9,7 @@ from tests.standin import DRAFTING, expected, tokens
 
 
 def drafting_rig(right=None, drafts=None, **sizes):
-    rig = Rig(world=World(0), **DRAFTING | sizes)
+    rig = Rig(world=World(0), **DRAFTING | {"lookahead": 3} | sizes)
     rig.engine.drafts = drafts
     if right is not None:
         rig.device.right_drafts = right
@@ -24,7 +24,7 @@ def seconds_a_token(rig, sequences=1, length=1500):
 
 @pytest.mark.parametrize("right", range(16))
 def test_any_accepted_length_gives_the_plain_reply(right):
-    rig = drafting_rig(lambda _: right, drafts=15)
+    rig = drafting_rig(lambda _: right, drafts=15, lookahead=1)
     rig.ask(tokens(0, 60), 200)
     assert rig.stats.tokens_generated == 200
     assert rig.stats.drafts_accepted / rig.stats.draft_cycles == pytest.approx(right, rel=0.1)
@@ -43,10 +43,19 @@ def test_a_reply_runs_to_the_end_of_the_context():
 
 
 def test_the_next_cycle_is_launched_before_this_one_is_read():
-    rig = drafting_rig(lambda _: 3, drafts=7)
+    rig = drafting_rig(lambda _: 3, drafts=7, lookahead=1)
     rig.submit(tokens(0, 60), 200)
     rig.step(6)
     assert len(rig.launched("cycle")) == 5 and rig.stats.draft_cycles == 4
+
+
+@pytest.mark.parametrize(("seconds", "unread"), [(0.003, 3), (0.02, 1)])
+def test_short_steps_are_queued_further_ahead(seconds, unread):
+    rig = drafting_rig(lambda _: 0, drafts=1)
+    rig.device.draft_seconds = seconds - 0.003
+    rig.submit(tokens(0, 60), 200)
+    rig.step(20)
+    assert len(rig.launched("cycle")) - rig.stats.draft_cycles == unread
 
 
 def test_drafts_pause_nobody():

@@ -153,6 +153,7 @@ class Simulation:
             "slots": rng.choice([1, 2, 4, 8]),
             "max_context": min(pages, 16) * 64,
             "step_tokens": rng.choice([64, 192, 1024]),
+            "lookahead": rng.choice([1, 3]),
             "step_spans": rng.choice([1, 4]),
             "step_checkpoints": rng.choice([1, 4]),
             "transfer_pages": rng.choice([1, 4, 16]),
