@@ -52,6 +52,7 @@ class Reader:
 
     def _lines(self, path: Path) -> Iterator[Line]:
         for line in tqdm.tqdm(read_lines(path), "Reading", unit=" lines", delay=2):
-            self._hash.update(json.dumps(line.value).encode())
+            if not line.error:
+                self._hash.update(json.dumps(line.value).encode())
             yield line
         self._hash.update(b"\n")
