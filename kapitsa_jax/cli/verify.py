@@ -3,7 +3,7 @@
 Tests the promise on this model and device: the same requests run cold, warm, from each lower tier,
 in a crowd, paused and speculated, and every bit must be the same. The exit status is 1 if one
 differs, or if a way could not be tried. Its cache is a temporary folder, made inside --cache_dir
-if that flag is given. Without --drafter it takes mtp if the model has it, or else ngram.
+if that flag is given. Without --drafter it takes mtp if the weights have it, or else ngram.
 """
 
 import dataclasses
@@ -44,13 +44,13 @@ def main(arguments: list[str]) -> None:
     options, folder = engine_flags.model_options(), _SAVE_SNAPSHOT.value
     if folder and Path(folder).expanduser().exists():
         raise StartupError(f"{folder} exists already.")
+    if folder and options.tensor_parallel != 1:
+        raise StartupError("--save_snapshot needs the model on one device.")
     source = find_source(options.model, options.revision)
     chat = load_chat_model(source)
-    if options.drafter is None:  # Some devices would have none.
-        checkpoint = Checkpoint(source.folder) if source.folder else None
-        options = dataclasses.replace(
-            options, drafter=MTP if has_mtp(source, checkpoint) else "ngram"
-        )
+    if options.drafter is None:  # Some devices would have none. A random head is never right.
+        trained = source.folder and has_mtp(source, Checkpoint(source.folder))
+        options = dataclasses.replace(options, drafter=MTP if trained else "ngram")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Runs the clean-up.
     tiers = engine_flags.scratch_tiers()
     with Model(source, chat, open_model(options, tiers, source)) as model:

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import urllib.request
+import warnings
 
 import openai
 import pytest
@@ -60,7 +61,8 @@ def test_eval_gives_the_servers_generations(install):
             | {"model": "any", "seed": result["seed"], "temperature": result["temperature"]}
             for line, result in zip(lines[:2], results, strict=False)
         ]
-        [text] = client.completions.create(**fields[0], logprobs=0).choices
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            [text] = client.completions.create(**fields[0], logprobs=0).choices
         [chat] = client.chat.completions.create(**fields[1], logprobs=True).choices
     assert (results[0]["text"], results[1]["text"]) == (text.text, chat.message.content)
     assert results[0]["logprob"] == math.fsum(text.logprobs.token_logprobs)
@@ -81,7 +83,7 @@ def test_the_librarys_examples_run(from_wheel):
 @pytest.mark.skipif(not FULL, reason="it compiles the model once more, with a drafter")
 def test_the_examples_of_verify_and_diff_run(from_wheel):
     printed = from_wheel.run("\n".join(blocks("docs/reproducibility.md", "sh")[:2]))
-    print(printed)
+    assert re.search(r"speculated +same +[1-9]", printed)
     assert "The promise holds here." in printed and "are the same, bit for bit" in printed
 
 
