@@ -15,8 +15,8 @@ from flax import struct
 from jax import lax
 from jax.extend.random import threefry2x32_p
 
-from kapitsa_jax.engine.reductions import exact_sum, leading, likeliest_ids
 from kapitsa_jax.engine.requests import MAX_TOP_LOGPROBS, Sampling, Token, Tokens
+from pallas_kernels.reductions import exact_sum, leading, likeliest_ids
 from pallas_kernels.tiles import pinned
 from pallas_kernels.work import Work
 

@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kapitsa_jax.engine import sampler
-from kapitsa_jax.engine.reductions import exact_sum, leading, likeliest_ids
 from kapitsa_jax.engine.requests import Sampling
 from kapitsa_jax.engine.sampler import Field
+from pallas_kernels.reductions import exact_sum, leading, likeliest_ids
 from pallas_kernels.work import Form, Work
 
 VOCAB, ROWS = 3001, 64

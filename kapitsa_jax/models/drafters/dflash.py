@@ -49,8 +49,6 @@ class DFlash:
     block: int
     mask_token: int
     embedding_scale: float = 1.0
-    logit_scale: float = 1.0
-    logit_cap: float | None = None
     convolution: Convolution | None = None
     selector: Selector | None = None
 
@@ -192,8 +190,5 @@ class DFlash:
     ) -> jax.Array:
         logits = logits[:, : self.vocab_size]
         if not self.selector:
-            return logits.argmax(axis=1)  # The scale and the cap keep the order.
-        logits *= self.logit_scale
-        if self.logit_cap:
-            logits = jnp.tanh(logits / self.logit_cap) * self.logit_cap
+            return logits.argmax(axis=1)
         return self.selector.select(params, logits, hidden, tokens, work)

@@ -11,6 +11,7 @@ from jax import lax
 from kapitsa_jax.models.config import Tensor
 from kapitsa_jax.models.drafters.parts import whole_tiles
 from pallas_kernels import matmul
+from pallas_kernels.reductions import likeliest_ids
 from pallas_kernels.tiles import pinned
 from pallas_kernels.work import MAX_RUN, Work
 
@@ -77,6 +78,9 @@ class Selector:
     width: int
     rank: int
     candidates: int
+    # These keep the order of the logits, so they matter only here.
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
     suffix: str = ""  # Of the codebooks' names: the published files have none.
 
     def tensors(self) -> dict[str, Tensor]:
@@ -95,8 +99,11 @@ class Selector:
         self, params: Any, logits: jax.Array, hidden: jax.Array, tokens: jax.Array, work: Work
     ) -> jax.Array:
         """For the rows of whole blocks, int32[rows]: each block's anchor, then its picks."""
-        shape = (-1, MAX_RUN, self.candidates)
-        alone, ids = (x.reshape(shape) for x in lax.top_k(logits, self.candidates))
+        ids = likeliest_ids(logits, self.candidates)
+        alone = jnp.take_along_axis(logits, ids, axis=1, mode="clip") * self.logit_scale
+        if self.logit_cap:
+            alone = jnp.tanh(alone / self.logit_cap) * self.logit_cap
+        alone, ids = (x.reshape(-1, MAX_RUN, self.candidates) for x in (alone, ids))
         ids = ids.at[:, 0].set(tokens[::MAX_RUN, None])
         mix = matmul.project(hidden, params["projection"], work, jnp.float32)
         mix = mix[:, : self.rank].reshape(-1, MAX_RUN, 1, self.rank)

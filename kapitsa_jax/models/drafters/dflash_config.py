@@ -60,7 +60,6 @@ def configure(outer: Mapping[str, Any], target: Config) -> DFlash:
             f"Its mask_token_id is {mask_token!r}, "
             f"but the target has tokens 0 to {target.vocab_size - 1}."
         )
-    cap = "final_logit_softcapping"
     drafter = DFlash(
         vocab_size=target.vocab_size,
         eps=eps,
@@ -71,21 +70,22 @@ def configure(outer: Mapping[str, Any], target: Config) -> DFlash:
         block=min(block, MAX_RUN),
         mask_token=mask_token,
         embedding_scale=fields.number(given, "input_embedding_scale", 1.0),
-        logit_scale=fields.number(given, "output_multiplier", 1.0),
-        logit_cap=fields.number(given, cap) if given.get(cap) else None,
     )
     if classes != [_SECOND]:
         return drafter
     group = fields.count(given, "conv_group_size")
     width = fields.multiple(given, "hidden_size", of=group)
-    candidates = fields.count(given, "selector_top_k", most=min(target.vocab_size, 256))
-    return dataclasses.replace(
-        drafter,
-        convolution=Convolution(width, fields.count(given, "conv_kernel_size", most=16), group),
-        selector=Selector(
-            target.vocab_size, width, fields.count(given, "selector_rank"), candidates
-        ),
+    cap = "final_logit_softcapping"
+    selector = Selector(
+        vocab_size=target.vocab_size,
+        width=width,
+        rank=fields.count(given, "selector_rank"),
+        candidates=fields.count(given, "selector_top_k", most=min(target.vocab_size, 256)),
+        logit_scale=fields.number(given, "output_multiplier", 1.0),
+        logit_cap=fields.number(given, cap) if given.get(cap) else None,
     )
+    convolution = Convolution(width, fields.count(given, "conv_kernel_size", most=16), group)
+    return dataclasses.replace(drafter, convolution=convolution, selector=selector)
 
 
 def _masks(given: Mapping[str, Any]) -> tuple[Mask, ...]:

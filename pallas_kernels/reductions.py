@@ -1,4 +1,4 @@
-"""Reductions over rows as long as the vocabulary, for the sampler.
+"""Reductions over rows as long as the vocabulary, for the sampler and the drafters.
 
 Every sum is a sum of integers, so its order cannot matter. Nothing sorts a whole row.
 """
