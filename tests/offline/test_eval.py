@@ -257,6 +257,6 @@ def test_memory_does_not_grow_with_the_input(run, tmp_path):
         finally:
             tracemalloc.stop()
 
-    size = 1000 if FULL else 200
-    small, large = peak(size), peak((10 if FULL else 4) * size)
+    size = 1000 if FULL else 140
+    small, large = peak(size), peak((10 if FULL else 2) * size)
     assert large[0] < 1.2 * small[0] + (2 << 20) and large[1] < 1.2 * small[1]

@@ -128,7 +128,8 @@ def _write(found: Iterator[dict[str, Any]], results: Results, summary: Summary, 
 def _note(result: dict[str, Any], summary: Summary) -> None:
     summary.add(result)
     if error := result.get("error"):
-        message = json.dumps(error["message"], ensure_ascii=False)[1:-1]  # It may quote the line.
+        # It may quote the line, whose control characters must stay text.
+        message = "".join(c if c.isprintable() else repr(c)[1:-1] for c in error["message"])
         _say(f"Line {error['line']}: {message}")
 
 
