@@ -111,7 +111,9 @@ class Selector:
         before, after = params["before"][ids[:, :-1]] * mix[:, 1:], params["after"][ids[:, 1:]]
         scores = alone[:, 1:, None] + jnp.sum(before[:, :, :, None] * after[:, :, None], axis=-1)
         best = lax.optimization_barrier(scores.argmax(axis=-1))
-        path = [jnp.zeros((len(ids), 1), jnp.int32)]
-        for table in jnp.unstack(best, axis=1):
-            path.append(jnp.take_along_axis(table, path[-1], axis=1, mode="clip"))
-        return jnp.take_along_axis(ids, jnp.stack(path, axis=1), axis=2, mode="clip").reshape(-1)
+        # By doubling, since XLA for a GPU never finishes compiling a chain of 15 gathers.
+        for shift in (1, 2, 4, 8):
+            further = jnp.take_along_axis(best[:, shift:], best[:, :-shift], axis=2, mode="clip")
+            best = lax.optimization_barrier(jnp.concatenate([best[:, :shift], further], axis=1))
+        path = jnp.pad(best[:, :, :1], ((0, 0), (1, 0), (0, 0)))
+        return jnp.take_along_axis(ids, path, axis=2, mode="clip").reshape(-1)
