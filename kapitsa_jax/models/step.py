@@ -85,6 +85,8 @@ def step(
     if config.drafter and config.feature_planes:
         read = [streams[tap] for tap in config.drafter.taps]
         feature = config.drafter.feature(params.drafter, read, hidden, work)
+        # Only once the last layer has read the pool, or XLA would copy it.
+        feature, hidden, pool = jax.lax.optimization_barrier((feature, hidden, pool))
         pool = features.write(config, pool, feature, work)
     outputs = Outputs(hidden, tuple(streams[tap] for tap in taps), tuple(pending))
     return state.replace(pool=pool, fixed=tuple(fixed)), outputs
