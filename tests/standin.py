@@ -165,6 +165,7 @@ class StandIn:
         self.encoding = None
         self.token_seconds = token_seconds
         self.draft_seconds = 0.001
+        self.launch_seconds = lambda kind: 0  # What a decode step or a cycle takes of the host.
         self.right_drafts = lambda slot: max(slot.state % 24 - 8, 0)
         self._clock, self._executor, self._thorough = clock, executor, thorough
         self._slots = {}
@@ -206,7 +207,7 @@ class StandIn:
 
     def decode(self, rows):
         assert 0 < len(rows) == len({row.slot for row in rows})
-        self.log.append(("decode", list(rows)))
+        self._launch("decode", rows)
         return self._step([self._row(row) for row in rows], 0.003)
 
     def brief(self, slot, tokens, pages, known):
@@ -219,7 +220,7 @@ class StandIn:
         capacity, rows = self.capacity, sum(run.drafts + 1 for run in runs)
         assert 0 < len(runs) == len({run.slot for run in runs}) <= capacity.cycle_sequences
         assert rows <= capacity.cycle_rows
-        self.log.append(("cycle", list(runs)))
+        self._launch("cycle", runs)
         drafting = any(run.drafts for run in runs)
         results = [self._run(run, drafting) for run in runs]
         return self._step(results, 0.003 + self.draft_seconds * drafting + 2e-5 * rows)
@@ -251,6 +252,11 @@ class StandIn:
         self._staged.remove(staged)
         assert all(0 <= page < self.capacity.pages for page in pages)
         self.pages.update(zip(pages, staged.contents, strict=True))
+
+    def _launch(self, kind, items):
+        if seconds := self.launch_seconds(kind):
+            self._clock.sleep(seconds)
+        self.log.append((kind, list(items)))
 
     def _bytes(self, content):
         size = self.capacity.page_bytes

@@ -3,30 +3,34 @@
 import collections
 import dataclasses
 import statistics
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from kapitsa_jax.engine.device import Capacity
 
-_LENGTHS = (15, 7, 3, 1)
-_TRIAL_SHARE = 0.008  # Of decoding time, what may be lost on trying the other choices.
+_LENGTHS = (1, 3, 7, 15)
+_TRIAL_DRAFTS = 3
+_TRIAL_SHARE = 0.008  # Of decoding time, what may be lost on trials and on changes of length.
+_MOST_CREDIT = 0.002  # Seconds.
 _MEMORY = 0.96  # What a step leaves of the weight of older evidence.
 _DOUBT = 0.3  # Cycles' worth of belief that a draft fares as the one before it did.
-_MOST_CREDIT = 0.002  # Seconds.
+_HOPED_COST = 1.15  # Of a cycle that has not been timed, in plain steps.
+_TIMINGS = 3  # Make a cost.
+_STALE_STEPS = 2000  # Contexts grow and go, so a cost is forgotten after so many.
 
 
 @dataclasses.dataclass
 class _Cost:
-    seconds: float = 0.0  # The median of the recent ones: a delay of the host skews two.
+    seconds: float | None = None  # The median of the recent ones.
     measured: int = 0  # At which step, last.
     recent: collections.deque[float] = dataclasses.field(
-        default_factory=lambda: collections.deque(maxlen=5)
+        default_factory=lambda: collections.deque(maxlen=2 * _TIMINGS - 1)
     )
 
 
 class Pacer:
-    """Takes the length that gives most tokens a second, and now and then tries another.
+    """Takes the length that gives most tokens a second. While that is none, it tries single cycles.
 
-    Each step earns a small share of its time as credit, and a trial pays for the time it lost.
+    Each step earns a small share of its time as credit, and trials pay for the time that they lose.
     So a useless drafter costs that share, and one that starts to be right is soon noticed.
     """
 
@@ -36,37 +40,47 @@ class Pacer:
         self._accepted = [0.0] * capacity.most_drafts
         self._tokens = [1.0] * (capacity.most_drafts + 1)  # Expected of a cycle, by its drafts.
         self._costs: dict[int, dict[int, _Cost]] = {}  # By load, then by drafts.
-        self._steps = self._last_cycle = 0
+        self._launched = self._steps = self._last_cycle = 0
+        self._kind: tuple[int, int | None] = (0, None)  # Load and drafts of the latest launch.
+        # Launches run ahead of reads, so around a change one step's time is booked on another.
+        self._steady_after = 0
         self._credit = 0.0
-        self._trial: tuple[int, int] | None = None  # Load and drafts, until it has been timed.
 
     def choose(self, sequences: int) -> int:
         """Drafts for each of so many sequences; 0 for a plain step."""
-        load, costs = _load(sequences), self._choices(sequences)
-        if len(costs) == 1 or not costs[0].seconds:
+        costs = self._choices(sequences)
+        if len(costs) == 1 or costs[0].seconds is None:
             return 0
-        best = self._best(costs)
-        if self._credit > 0 and (self._trial is None or self._trial[0] != load):
-            others = (drafts for drafts in costs if drafts != best)
-            self._trial = load, min(others, key=lambda drafts: costs[drafts].measured)
-        return self._trial[1] if self._trial and self._trial[0] == load else best
+        best, _ = self._best(costs)
+        if not best and self._credit > 0 and self._steps > self._steady_after:
+            return min(_TRIAL_DRAFTS, max(costs))
+        return best
 
-    def record(self, drafts: int, seconds: float, runs: Iterable[tuple[int, int]], n: int) -> None:
-        """Takes a step of `n` sequences, with each one's numbers of drafts made and accepted."""
-        costs = self._choices(n)
+    def launch(self, sequences: int, drafts: int | None) -> None:
+        """`drafts` is None for a cycle in which nobody makes as many as were chosen."""
+        self._launched += 1
+        if (kind := (_load(sequences), drafts)) != self._kind:
+            self._kind, self._steady_after = kind, self._launched
+
+    def record(self, sequences: int, seconds: float, runs: Sequence[tuple[int, int]]) -> None:
+        """Takes the next step's time, and each sequence's numbers of drafts made and accepted."""
+        costs, drafts = self._choices(sequences), self._kind[1]
         self._steps += 1
-        if len(costs) == 1 or drafts not in costs:
+        if len(costs) == 1:
             return
-        best, tokens = self._best(costs), 1 + self._learn(runs) / n if drafts else 1.0
+        tokens = 1 + self._learn(runs) / sequences if runs else 1.0
         self._credit += _TRIAL_SHARE * seconds
-        if drafts != best and costs[best].seconds:
-            self._credit -= seconds - tokens * costs[best].seconds / self._tokens[best]
-        self._credit = min(self._credit, _MOST_CREDIT)
-        cost = costs[drafts]
-        cost.recent.append(seconds)
-        cost.seconds, cost.measured = statistics.median_low(cost.recent), self._steps
-        if self._trial == (_load(n), drafts):
-            self._trial = None
+        if self._steps <= self._steady_after:
+            if costs[0].seconds is not None:
+                self._credit -= seconds - tokens * self._best(costs)[1]
+        elif drafts is not None and (cost := costs.get(drafts)):
+            cost.recent.append(seconds)
+            cost.measured = self._steps
+            cost.seconds = statistics.median(cost.recent) if len(cost.recent) >= _TIMINGS else None
+            self._credit = min(self._credit, _MOST_CREDIT)
+        for length, cost in costs.items():
+            if cost.recent and self._steps > cost.measured + _STALE_STEPS:
+                costs[length] = _Cost()
 
     def _choices(self, sequences: int) -> dict[int, _Cost]:
         load, capacity = _load(sequences), self._capacity
@@ -76,11 +90,15 @@ class Pacer:
             self._costs[load] = {n: _Cost() for n in (0, *(min(n, most) for n in _LENGTHS))}
         return self._costs[load]
 
-    def _best(self, costs: dict[int, _Cost]) -> int:
-        timed = (drafts for drafts, cost in costs.items() if cost.seconds)
-        return min(timed, key=lambda n: costs[n].seconds / self._tokens[n], default=0)
+    def _best(self, costs: dict[int, _Cost]) -> tuple[int, float]:
+        """The length, and its seconds a token."""
+        hoped, rates = _HOPED_COST * (costs[0].seconds or 0), {}
+        for drafts, cost in costs.items():
+            rates[drafts] = (cost.seconds or hoped) / self._tokens[drafts]
+            hoped = max(hoped, cost.seconds or 0)  # A longer cycle costs no less.
+        return min(rates.items(), key=lambda item: item[1])
 
-    def _learn(self, runs: Iterable[tuple[int, int]]) -> int:
+    def _learn(self, runs: Sequence[tuple[int, int]]) -> int:
         """Gives the number of drafts accepted."""
         fade, self._last_cycle = _MEMORY ** (self._steps - self._last_cycle), self._steps
         tried = self._tried = [count * fade for count in self._tried]

@@ -27,6 +27,7 @@ _STALL_STEPS = 4
 # Decode steps are queued this far ahead. A short one takes nearly as long to launch as to run, so
 # with only one in hand any delay of the host would leave the device idle.
 _QUEUE_SECONDS = 0.007
+_QUEUE_SECONDS_BESIDE_COPIES = 0.025
 _LOOK_PATIENCE = 1.0  # Most seconds that a request waits to learn what other processes wrote.
 
 _RANK = operator.attrgetter("rank")
@@ -128,7 +129,9 @@ class Scheduler:
     def _lookahead(self) -> int:
         """How many steps may stay unread. A grammar's next mask waits for its last token."""
         step = self._cache.rates.decode.seconds(1)
-        most = min(self._capacity.lookahead, 1 + int(_QUEUE_SECONDS / step)) if step else 1
+        copies = self._cache.saver.busy or self._cache.loader.busy
+        ahead = _QUEUE_SECONDS_BESIDE_COPIES if copies else _QUEUE_SECONDS
+        most = min(self._capacity.lookahead, 1 + int(ahead / step)) if step else 1
         if most == 1 or any(flight.pieces or not flight.sequences for flight in self._flights):
             return 1
         return 1 if any(sequence.request.constraint for sequence in self.running) else most
@@ -304,6 +307,7 @@ class Scheduler:
         launched, cycle = self._clock.monotonic(), None
         if drafts is None:
             step = self._device.decode([self._row(sequence) for sequence in sequences])
+            self.speculator.pacer.launch(len(sequences), 0)
         else:
             step, cycle = self.speculator.launch(sequences, drafts)
         self._flights.append(_Flight(step, sequences, [], launched, cycle))
@@ -344,7 +348,7 @@ class Scheduler:
         if flight.cycle:
             self.speculator.settle(flight.cycle, flight.sequences, results, seconds)
         elif results and not flight.pieces:
-            self.speculator.record_plain(len(results), seconds)
+            self.speculator.pacer.record(len(results), seconds, ())
         for index, (sequence, result) in enumerate(zip(flight.sequences, results, strict=True)):
             sequence.in_flight -= 1
             if sequence.finished:

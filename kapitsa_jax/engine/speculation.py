@@ -16,7 +16,6 @@ from kapitsa_jax.engine.stats import Stats
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Cycle:
-    drafts: int  # What was chosen. A sequence near its end, or under a grammar, has fewer.
     runs: list[Run]
     seats: list[Seat]
 
@@ -27,7 +26,7 @@ class Speculator:
         self._device = device
         self._capacity = device.capacity
         self._stats = stats
-        self._pacer = Pacer(device.capacity)
+        self.pacer = Pacer(device.capacity)
 
     def choose(self, sequences: list[Sequence]) -> int | None:
         """Drafts for each sequence, or None if the next step cannot or need not be a cycle.
@@ -39,13 +38,13 @@ class Speculator:
             return None
         if all(sequence.request.constraint for sequence in sequences):
             return None
-        drafts = self._pacer.choose(count) if self.forced is None else self.forced
+        drafts = self.pacer.choose(count) if self.forced is None else self.forced
         drafts = min(drafts, capacity.most_drafts, capacity.cycle_rows // count - 1)
         return drafts if drafts or any(sequence.unsettled for sequence in sequences) else None
 
     def launch(self, sequences: list[Sequence], drafts: int) -> tuple[Step, Cycle]:
         """Each sequence drafts no further than its pages reach."""
-        cycle = Cycle(drafts, [], [])
+        cycle = Cycle([], [])
         for sequence in sequences:
             seat = sequence.seat
             assert seat is not None
@@ -61,6 +60,8 @@ class Speculator:
         if any(run.drafts for run in cycle.runs):  # Or else the drafter does not run.
             for seat in cycle.seats:
                 seat.briefed = seat.position
+        whole = drafts and any(run.drafts == drafts for run in cycle.runs)
+        self.pacer.launch(len(sequences), drafts if whole else None)
         return self._device.speculate(cycle.runs), cycle
 
     def settle(
@@ -81,11 +82,7 @@ class Speculator:
                 self._stats.draft_cycles += 1
                 self._stats.tokens_drafted += run.drafts
                 self._stats.drafts_accepted += len(result.more)
-        if any(made == cycle.drafts for made, _ in counts):
-            self._pacer.record(cycle.drafts, seconds, counts, len(sequences))
-
-    def record_plain(self, sequences: int, seconds: float) -> None:
-        self._pacer.record(0, seconds, (), sequences)
+        self.pacer.record(len(sequences), seconds, counts)
 
     def _brief(self, sequence: Sequence, seat: Seat) -> None:
         fed = np.array(sequence.generated[: seat.position - sequence.length], np.int32)

@@ -73,6 +73,22 @@ def test_a_useless_drafter_costs_under_three_percent(sequences, draft_seconds):
     assert seconds_a_token(rig, sequences) < 1.03 * seconds_a_token(plain, sequences)
 
 
+@pytest.mark.parametrize("plain_launch", [0.002, 0.004])
+def test_so_it_does_when_launches_are_slow_and_uneven(plain_launch):
+    def timed(drafts):
+        rig = drafting_rig(lambda _: 0, drafts, thorough=False)
+
+        def launch_seconds(kind):
+            switching = 0.004 * (kind != rig.device.log[-1][0])
+            usual = plain_launch * (1 if kind == "decode" else 2.5)
+            return usual * rig.clock.random.uniform(0.7, 1.3) + switching
+
+        rig.device.launch_seconds = launch_seconds
+        return seconds_a_token(rig, length=3000)
+
+    assert timed(None) < 1.03 * timed(0)
+
+
 def test_a_good_drafter_gets_the_length_that_suits_the_load():
     for sequences, drafts in ((1, 15), (4, 7)):
         rig = drafting_rig(lambda _: 12, thorough=False)
