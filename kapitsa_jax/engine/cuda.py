@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import threading
 from collections.abc import Iterable, Iterator
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 
@@ -17,6 +18,7 @@ class Driver:
     def __init__(self, library: ctypes.CDLL, ordinal: int) -> None:
         self._library = library
         self._context = c_void_p()
+        self._thread = threading.local()  # Each has a stream for its copies.
         self._call("cuDevicePrimaryCtxRetain", byref(self._context), c_int(ordinal))
 
     def memory(self) -> tuple[int, int]:
@@ -33,17 +35,12 @@ class Driver:
 
     def copy(self, pairs: Iterable[tuple[int, int]], size: int) -> None:
         """Copies `size` bytes for each (to, from), beside the compute stream, and waits."""
-        stream = c_void_p()
         with self._current():
-            self._call("cuStreamCreate", byref(stream), _NON_BLOCKING)
-            try:
-                for to, source in pairs:
-                    self._call(
-                        "cuMemcpyAsync", c_uint64(to), c_uint64(source), c_size_t(size), stream
-                    )
-                self._call("cuStreamSynchronize", stream)
-            finally:
-                self._call("cuStreamDestroy_v2", stream)
+            if not (stream := vars(self._thread).setdefault("stream", c_void_p())):
+                self._call("cuStreamCreate", byref(stream), _NON_BLOCKING)
+            for to, source in pairs:
+                self._call("cuMemcpyAsync", c_uint64(to), c_uint64(source), c_size_t(size), stream)
+            self._call("cuStreamSynchronize", stream)
 
     @contextlib.contextmanager
     def _current(self) -> Iterator[None]:

@@ -101,8 +101,9 @@ def take(rows: jax.Array, index: jax.Array) -> jax.Array:
     return rows.at[index].get(mode="clip")
 
 
-def gather(pool: jax.Array, pages: jax.Array) -> jax.Array:
-    return take(pool, pages)
+def gather(pool: jax.Array, staged: jax.Array, pages: jax.Array) -> jax.Array:
+    """Fills `staged`, but for the places whose page is past the pool's end."""
+    return jnp.where((pages < len(pool))[:, None, None, None], take(pool, pages), staged)
 
 
 def place(pool: jax.Array, staged: jax.Array, pages: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -197,10 +198,9 @@ def lower_programs(plan: Plan, start: Callable[[Any, Any, dict[str, Any]], None]
         for name, (function, arguments, donated) in plan.tower.programs().items():
             add(name, function, *arguments, donate=donated, **plan.tower.compiler_options)
     staging, moved = staging_shape(plan), ints(capacity.transfer_pages)
-    add("gather", gather, state.pool, moved)
+    add("gather", gather, state.pool, staging, moved, donate="staged")
     add("place", place, state.pool, staging, moved, donate="pool")
-    if plan.hardware.cuda:
-        add("blank", lambda: lax.empty(staging.shape, staging.dtype))
+    add("blank", lambda: lax.empty(staging.shape, staging.dtype))
 
 
 def _add_cycle(plan: Plan, picks: SamplerState, add: Callable[..., Any]) -> None:

@@ -95,11 +95,8 @@ class Runner:
         staging = programs.staging_shape(plan)
         if plan.form.shards > 1:
             staging = shards.whole_shape(staging, PAGES, plan.form.shards)
-        self._transfers = (
-            PinnedTransfers(staging, compiled["blank"])
-            if plan.hardware.cuda
-            else Transfers(staging)
-        )
+        kind = PinnedTransfers if plan.hardware.cuda else Transfers
+        self._transfers = kind(staging, compiled["blank"])
         self._downloads = ThreadPoolExecutor(2, "download")
         self._uploads = ThreadPoolExecutor(4, "upload")
 
@@ -207,7 +204,9 @@ class Runner:
         return _Step(out, read)
 
     def download(self, pages: Sequence[int]) -> Future[list[HostPage]]:
-        staged = self.programs["gather"](self.state.pool, self._padded(pages))
+        staged = self.programs["gather"](
+            self.state.pool, self._transfers.spare(), self._padded(pages)
+        )
         return self._downloads.submit(self._transfers.to_host, staged, len(pages))
 
     def host_pages(self, count: int) -> list[HostPage]:

@@ -29,6 +29,8 @@ from kapitsa_jax.models.snapshots import size_of
 from kapitsa_jax.models.source import Source, find_source
 from kapitsa_jax.models.vision import Weights
 
+_SWITCH_SECONDS = 0.0002
+
 
 @dataclasses.dataclass(frozen=True)
 class Opened:
@@ -42,6 +44,8 @@ def open_engine(model: ModelOptions, tiers: TierOptions, source: Source | None =
     opened = open_device(model, source)
     gc.collect()
     gc.freeze()  # Or a search of what start-up left would stall a step.
+    # A step often lets go of the interpreter, and may wait this long to get it back from a copy.
+    sys.setswitchinterval(_SWITCH_SECONDS)
     engine = Engine(opened.runner, opened.namespace, tiers)
     for line in engine.summary:
         _say(line)

@@ -21,12 +21,16 @@ _SLAB_BYTES = 16 << 20
 class Transfers:
     """Through JAX and ordinary memory, for any device."""
 
-    def __init__(self, staging: jax.ShapeDtypeStruct) -> None:
-        self._staging = staging
+    def __init__(self, staging: jax.ShapeDtypeStruct, blank: Callable[[], jax.Array]) -> None:
+        self._staging, self._blank = staging, blank
         self._page_bytes = staging.size // staging.shape[0] * staging.dtype.itemsize
 
     def host_pages(self, count: int) -> list[HostPage]:
         return [self._page() for _ in range(count)]
+
+    def spare(self) -> jax.Array:
+        """Device memory to gather pages into, and to give to `to_host`."""
+        return self._blank()
 
     def to_host(self, staged: jax.Array, count: int) -> list[HostPage]:
         pages = self.host_pages(count)
@@ -54,29 +58,34 @@ class PinnedTransfers(Transfers):
     """Straight between a GPU and page-locked memory, which is recycled since locking is slow."""
 
     def __init__(self, staging: jax.ShapeDtypeStruct, blank: Callable[[], jax.Array]) -> None:
-        super().__init__(staging)
-        self._blank = blank
+        super().__init__(staging, blank)
         self._free: collections.deque[int] = collections.deque()
         self._slabs: list[mmap.mmap] = []
         # Allocating anew would move the next step's buffers, and its CUDA graph with them.
-        self._spare: queue.SimpleQueue[tuple[jax.Array, jax.Array]] = queue.SimpleQueue()
+        self._spare: queue.SimpleQueue[tuple[jax.Array, jax.Array | None]] = queue.SimpleQueue()
+
+    def spare(self) -> jax.Array:
+        return self._take()[0]  # A program that writes it runs after the one that reads it.
 
     def to_host(self, staged: jax.Array, count: int) -> list[HostPage]:
         pages = self.host_pages(count)
         self._copy(pages, staged, up=False)
+        self._spare.put((staged, None))
         return pages
 
     def to_device(self, pages: Sequence[HostPage]) -> jax.Array:
-        try:
-            staged, placed = self._spare.get_nowait()
-            placed.block_until_ready()
-        except queue.Empty:
-            staged = self._blank()
+        staged, _ = jax.block_until_ready(self._take())
         self._copy(pages, staged, up=True)
         return staged
 
     def recycle(self, staged: Any, placed: jax.Array) -> None:
         self._spare.put((staged, placed))
+
+    def _take(self) -> tuple[jax.Array, jax.Array | None]:
+        try:
+            return self._spare.get_nowait()
+        except queue.Empty:
+            return self._blank(), None
 
     def _copy(self, pages: Sequence[HostPage], staged: jax.Array, up: bool) -> None:
         """Each GPU holds one stretch of each page."""

@@ -1,5 +1,6 @@
 """The promise: outputs and every leaf of the state are the same bytes, however they came about."""
 
+import ctypes
 import functools
 import itertools
 
@@ -8,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from kapitsa_jax.engine import kept
+from kapitsa_jax.engine import cuda, kept
 from kapitsa_jax.engine.device import Span
 from kapitsa_jax.engine.options import TierOptions
 from kapitsa_jax.engine.requests import Request, Sampling
+from kapitsa_jax.engine.transfers import PinnedTransfers
 from pallas_kernels import matmul
 from tests.device.harness import PROMPT, fresh_engine, image, open_setup, setups, tokens, watch
 
@@ -107,7 +109,24 @@ def test_restarted(opened, sampling, cold, tmp_path):
     assert run.differences(cold) == []
 
 
-def test_from_the_host(opened, sampling, cold):
+class HostDriver:
+    """Lets a CPU go through the code that copies to and from a GPU."""
+
+    def pin(self, address, size):
+        ctypes.memset(address, 0xFF, size)
+
+    def copy(self, pairs, size):
+        for to, source in pairs:
+            ctypes.memmove(to, source, size)
+
+
+def test_from_the_host(opened, sampling, cold, monkeypatch):
+    if opened.runner.plan.hardware.cpu and sampling.temperature:
+        usual = opened.runner._transfers
+        monkeypatch.setattr(cuda, "driver", lambda _: HostDriver())
+        monkeypatch.setattr(
+            opened.runner, "_transfers", PinnedTransfers(usual._staging, usual._blank)
+        )
     engine = fresh_engine(opened, TierOptions(host_cache_gib=1), shares_host_memory=False)
     engine.run([request(PROMPT[:700])])
     engine.drop("device")
