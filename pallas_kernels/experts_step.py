@@ -1,7 +1,7 @@
 """The experts of a decode step, in two kernels and with no sorting.
 
-A block takes one pick of a few rows in turn, and one tile of each expert's matrix. The first row to
-pick an expert streams it for all rows, which costs no more than for one; later rows skip it.
+A block belongs to one pick of one row, and to a tile of that expert's matrix. The first row to
+pick an expert streams it once for all rows, which costs no more than for one; later blocks leave.
 """
 
 import functools
@@ -52,16 +52,6 @@ def _takers(experts: Ref, expert: jax.Array, live: jax.Array) -> jax.Array:
     return jnp.where(row < live, functools.reduce(jnp.minimum, found), _NOBODY)
 
 
-def _uniform(value: jax.Array) -> jax.Array:
-    """The same scalar, after a reduction that shows the assembler that all threads agree on it.
-
-    In a branch that might diverge, it would wait after every instruction of the tensor cores.
-    """
-    layout = hopper.flat_layout(hopper.LANES)
-    lane = plgpu.broadcasted_iota(jnp.int32, (hopper.LANES,), 0, layout=layout)
-    return jnp.maximum(lane - hopper.LANES, value).max()
-
-
 def _stream(matrix: Ref, x: Ref, ring: Any, meanwhile: Callable[[], None]) -> jax.Array:
     """`matrix @ x.T`. `x` is not read until `meanwhile` has returned."""
     ws, xs, full = ring
@@ -102,18 +92,12 @@ def _ring(rows: int, tiles: _Tiles) -> tuple[Any, ...]:
     )
 
 
-def _each_first(live: jax.Array, experts: Ref, run: Callable[[jax.Array, jax.Array], None]) -> None:
-    """Calls `run(expert, takers)` for each of this block's picks that no earlier row made."""
-    team, teams, pick = lax.axis_index("team"), lax.axis_size("team"), lax.axis_index("pick")
-
-    @pl.loop(0, hopper.div(live + (teams - 1) - team, teams))
-    def _(turn: jax.Array) -> None:
-        row = turn * teams + team
-        expert = experts[pick, row]
-        takers = _takers(experts, expert, live)
-        pl.when(_uniform(takers.min()) == row * experts.shape[0] + pick)(
-            lambda: run(expert, takers)
-        )
+def _if_first(live: jax.Array, experts: Ref, run: Callable[[jax.Array, jax.Array], None]) -> None:
+    """Calls `run(expert, takers)` if no earlier row picked this block's expert."""
+    row, pick = lax.axis_index("row"), lax.axis_index("pick")
+    expert = experts[pick, row]
+    takers = _takers(experts, expert, live)
+    pl.when(takers.min() == row * experts.shape[0] + pick)(lambda: run(expert, takers))
 
 
 def up(x: jax.Array, routes: Routes, stack: jax.Array, work: Work, finish: Finish) -> jax.Array:
@@ -138,12 +122,12 @@ def up(x: jax.Array, routes: Routes, stack: jax.Array, work: Work, finish: Finis
             plgpu.copy_smem_to_gmem(staged, out.at[expert, :, block(tile, GROUP)])
             plgpu.wait_smem_to_gmem(0)
 
-        @pl.when(lax.axis_index("team") < jnp.maximum(alive, 1))
+        @pl.when(lax.axis_index("row") < jnp.maximum(alive, 1))
         def _() -> None:
             hopper.follow(work.form)
-            _each_first(alive, experts, run)
+            _if_first(alive, experts, run)
 
-    grid = {"team": rows // 2, "pick": len(routes.experts), "tile": n // tiles.height}
+    grid = {"row": rows, "pick": len(routes.experts), "tile": n // tiles.height}
     out = jax.ShapeDtypeStruct((count, rows, grid["tile"] * GROUP), x.dtype)
     scratch = {"ring": _ring(rows, tiles), "staged": hopper.operand((rows, GROUP))}
     kernel = hopper.launch(experts_up, work.form, out, grid, scratch)
@@ -153,7 +137,7 @@ def up(x: jax.Array, routes: Routes, stack: jax.Array, work: Work, finish: Finis
 def down(inner: jax.Array, routes: Routes, stack: jax.Array, work: Work) -> jax.Array:
     """What `up` gave becomes the weighted [rows, picks, width] of the live rows."""
     (picks, rows), (_, width, k) = routes.experts.shape, stack.shape
-    tiles = _tiles(rows, 2 * GROUP, k)
+    tiles = _tiles(rows, math.gcd(width, 256 if rows <= 32 else 128), k)
 
     def experts_down(
         live: Ref, experts: Ref, weights: Ref, inner: Ref, stack: Ref, out: Ref, ring: Any
@@ -162,19 +146,10 @@ def down(inner: jax.Array, routes: Routes, stack: jax.Array, work: Work) -> jax.
         mine, alive = block(lax.axis_index("tile"), tiles.height), live[0]
 
         def run(expert: jax.Array, takers: jax.Array) -> None:
-            matrix = stack.at[expert, mine]
+            follow = functools.partial(hopper.follow, work.form)
+            total = _stream(stack.at[expert, mine], inner.at[expert], ring, follow)
 
-            def follow() -> None:
-                if not work.form.interpret:
-                    for step in range(tiles.stages, min(2 * tiles.stages, k // tiles.depth)):
-                        plgpu.async_prefetch(matrix.at[:, block(step, tiles.depth)])
-                hopper.follow(work.form)
-
-            total = _stream(matrix, inner.at[expert], ring, follow)
-
-            count = _uniform(jnp.sum((takers != _NOBODY).astype(jnp.int32)))
-
-            @pl.loop(0, count, init_carry=takers)
+            @pl.loop(0, jnp.sum((takers != _NOBODY).astype(jnp.int32)), init_carry=takers)
             def _(_: jax.Array, left: jax.Array) -> jax.Array:
                 taker = left.min()
                 row, pick = hopper.div(taker, picks), hopper.rem(taker, picks)
@@ -185,9 +160,9 @@ def down(inner: jax.Array, routes: Routes, stack: jax.Array, work: Work) -> jax.
 
         # A kernel must not end before the one that it follows.
         pl.when(alive == 0)(lambda: hopper.follow(work.form))
-        _each_first(alive, experts, run)
+        pl.when(lax.axis_index("row") < alive)(lambda: _if_first(alive, experts, run))
 
-    grid = {"team": rows // 8, "pick": picks, "tile": width // tiles.height}
+    grid = {"row": rows, "pick": picks, "tile": width // tiles.height}
     out = jax.ShapeDtypeStruct((rows, picks, width), inner.dtype)
     kernel = hopper.launch(experts_down, work.form, out, grid, {"ring": _ring(rows, tiles)})
     return kernel(work.live, *routes, inner, stack)
