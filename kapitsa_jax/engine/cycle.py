@@ -14,7 +14,7 @@ from jax import lax
 from kapitsa_jax.engine import sampler
 from kapitsa_jax.engine.sampler import Field, SamplerState
 from kapitsa_jax.models import features
-from kapitsa_jax.models.config import Config
+from kapitsa_jax.models.config import Config, Recurrent
 from kapitsa_jax.models.drafters.drafter import Drafter, Stretches, Target
 from kapitsa_jax.models.step import Batch, Outputs, Params, State, commit, head_of, logits, step
 from pallas_kernels.work import MAX_RUN, Form, Runs
@@ -37,6 +37,17 @@ def draft_shapes(
     history: Any = jax.ShapeDtypeStruct((slots, context + MAX_RUN), jnp.int32)
     position: Any = jax.ShapeDtypeStruct((slots,), jnp.int32)
     return DraftState(drafter.ring(slots, form.storage(dtype)), history, position)
+
+
+def for_drafting(params: Params) -> Params:
+    """Every leaf of an argument costs a launch time, used or not."""
+    return params.replace(norms=(), blocks=())
+
+
+def for_accepting(config: Config, params: Params) -> Params:
+    each = zip(config.layers, params.blocks, strict=True)
+    blocks = tuple(own if isinstance(layer.block, Recurrent) else None for layer, own in each)
+    return params.replace(norms=(), blocks=blocks, drafter=None)
 
 
 def brief(

@@ -9,7 +9,7 @@ from kapitsa_jax.engine.device import Capacity
 
 _LENGTHS = (1, 3, 7, 15)
 _TRIAL_DRAFTS = 3
-_TRIAL_SHARE = 0.008  # Of decoding time, what may be lost on trials and on changes of length.
+_TRIAL_SHARE = 0.006  # Of decoding time, what may be lost on trials and on changes of length.
 _MOST_CREDIT = 0.002  # Seconds.
 _MEMORY = 0.96  # What a step leaves of the weight of older evidence.
 _DOUBT = 0.3  # Cycles' worth of belief that a draft fares as the one before it did.

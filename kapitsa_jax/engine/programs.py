@@ -207,17 +207,18 @@ def _add_cycle(plan: Plan, picks: SamplerState, add: Callable[..., Any]) -> None
     model, params, state = (plan.config, plan.form), plan.params, plan.state
     table, history = ints(*plan.table_shape), ints(state.draft.history.shape[1])
     add("brief", cycle.brief, state.draft, picks.last, ints(), history, ints(), donate="state")
-    held = (params, state.pool, state.draft)
+    held = (cycle.for_drafting(params), state.pool, state.draft)
     if plan.config.feature_planes:
         stretch = (ints(), ints(), table)
         add("ingest", cycle.ingest, *model, plan.ingest_rows, *held, *stretch, donate="state")
     for size in plan.cycle_sequences:
         add(("draft", size), cycle.draft, *model, *held, ints(size), table, donate="state")
+    accepting = cycle.for_accepting(plan.config, params)
     for rows in plan.cycle_rows:
         inputs = (ints(rows, cycle.COLUMNS), table)
         _, outputs = add(
             ("verify", rows), cycle.verify, *model, params, state, *inputs, donate="state"
         )
-        given = (*model, params, state, picks, outputs, *inputs, ints(rows, len(Field)))
+        given = (*model, accepting, state, picks, outputs, *inputs, ints(rows, len(Field)))
         for lean, mask in ((True, None), (False, mask_shape(plan, rows))):
             add(("accept", rows, lean), cycle.accept, *given, mask, donate="state picks")

@@ -81,6 +81,8 @@ class Runner:
         kernels = "Mosaic" if plan.form.mosaic else "XLA"
         self.description = f"{plan.hardware.name}, {plan.dtype.name}, {kernels} kernels"
         self.programs = compiled
+        self._drafting = cycle.for_drafting(params)
+        self._accepting = cycle.for_accepting(plan.config, params)
         self._sampler = self._put(sampler.initial_state(plan.slots, plan.config.vocab_size))
         self._sampling = [Sampling()] * plan.slots
         self._settings = np.stack([sampler.encode(sampling) for sampling in self._sampling])
@@ -165,7 +167,7 @@ class Runner:
         table = self._page_table([Run(slot, 0, pages)])
         for back in reversed(range(0, missing, plan.ingest_rows)):
             stretch = (number, np.int32(end - back), table)
-            held = self.programs["ingest"](self.params, self.state.pool, held, *stretch)
+            held = self.programs["ingest"](self._drafting, self.state.pool, held, *stretch)
         self.state = self.state.replace(draft=held)
 
     def speculate(self, runs: Sequence[Run], at_least: tuple[int, int] = (0, 0)) -> _Step:
@@ -175,7 +177,9 @@ class Runner:
             size = _fit(self.plan.cycle_sequences, max(len(runs), at_least[0]))
             slots = np.array([run.slot for run in runs] + [-1] * (size - len(runs)), np.int32)
             held = (self.state.pool, self.state.draft, slots, table)
-            self.state = self.state.replace(draft=self.programs["draft", size](self.params, *held))
+            self.state = self.state.replace(
+                draft=self.programs["draft", size](self._drafting, *held)
+            )
         rows = [
             (run.slot, i, run.drafts + 1, self._shifts[run.slot])
             for run in runs
@@ -188,7 +192,7 @@ class Runner:
         picks = [p for run in runs for p in [_Pick(run.slot, 1, mask=run.mask)] * (run.drafts + 1)]
         settings, mask = self._settings_for(size, dict(enumerate(picks)))
         self.state, self._sampler, out = self.programs["accept", size, mask is None](
-            self.params, state, self._sampler, outputs, inputs, table, settings, mask
+            self._accepting, state, self._sampler, outputs, inputs, table, settings, mask
         )
         out.copy_to_host_async()
         tops = [self._sampling[run.slot].top_logprobs for run in runs]

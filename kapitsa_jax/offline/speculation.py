@@ -1,7 +1,6 @@
 """Times a speculative cycle against a plain step, and decode with the draft length left free."""
 
 import dataclasses
-import statistics
 
 from kapitsa_jax.engine.requests import Sampling, Token
 from kapitsa_jax.offline.results import Result, skipped
@@ -28,21 +27,25 @@ def time_speculation(watch: Stopwatch, sizes: Sizes) -> list[Result]:
     reply = min(4 * sizes.decode_tokens, capacity.max_context // 2)
     prompt = Prompts(capacity.vocab_size).draw(min(sizes.decode_context, capacity.max_context // 2))
 
-    def timed(drafts: int | None, sampling: Sampling, length: int = reply) -> _Timed:
-        engine, runs = watch.engine, []
+    def once(drafts: int | None, sampling: Sampling, length: int) -> _Timed:
+        engine, steps = watch.engine, watch.engine.stats.decode_steps
         usual, engine.drafts = engine.drafts, drafts
-        for _ in range(sizes.repeats):
-            steps = engine.stats.decode_steps
-            run = watch.run(watch.request(prompt, length, sampling))
-            seconds, steps = run.arrivals[-1] - run.arrivals[0], engine.stats.decode_steps - steps
-            runs.append((seconds, steps))
-        engine.drafts = usual
-        (seconds, steps), made = statistics.median_low(runs), len(run.tokens) - 1
+        run = watch.run(watch.request(prompt, length, sampling))
+        engine.drafts, steps = usual, engine.stats.decode_steps - steps
+        seconds, made = run.arrivals[-1] - run.arrivals[0], len(run.tokens) - 1
         return _Timed(run.tokens, seconds / made, seconds / steps, made / steps)
 
+    def against_plain(drafts: int | None, sampling: Sampling, length: int) -> list[_Timed]:
+        """In turns, so that a slow spell of the host meets both."""
+        pairs = [[once(n, sampling, length) for n in (0, drafts)] for _ in range(sizes.repeats)]
+        each = (
+            sorted(runs, key=lambda run: run.token_seconds) for runs in zip(*pairs, strict=True)
+        )
+        return [runs[(len(runs) - 1) // 2] for runs in each]
+
     short = min(reply, sizes.decode_tokens + 1)
-    plain, cycle = (timed(drafts, Sampling(), short) for drafts in (0, capacity.most_drafts))
-    sampled, free = (timed(drafts, TOP_P) for drafts in (0, None))
+    plain, cycle = against_plain(capacity.most_drafts, Sampling(), short)
+    sampled, free = against_plain(None, TOP_P, reply)
     return [
         Result(
             _SECTION,

@@ -14,7 +14,7 @@ from kapitsa_jax.store.files import Clock
 from kapitsa_jax.store.format import Damaged, Kind
 from kapitsa_jax.store.shelf import Shelf
 
-_READ_THREADS = 16
+_READ_THREADS = 8  # They fill an SSD, and more would slow the thread that launches steps.
 _MAINTENANCE_SECONDS = 10.0
 _CLOSING_SECONDS = 0.25
 
