@@ -4,6 +4,7 @@ import collections
 import itertools
 import json
 import math
+import os
 import random
 import shutil
 import signal
@@ -150,6 +151,8 @@ BAD = [
     ("{oops", "not valid JSON"),
     ({"question": "Why?"}, "none of prompt"),
     ({"prompt": "a", "messages": []}, "either prompt or messages"),
+    ({"custom_id": "b"}, "custom_id with url and body"),
+    ({"prompt": "a", "continuation": "b", "suffix": "c"}, "suffix is not supported"),
     ({"prompt": ["a", "b"]}, "must be a string or an array of token ids"),
     ({"prompt": "a", "temperature": "hot"}, "temperature"),
     ({"prompt": "a", "min_tokens": 5}, "min_tokens is not supported"),
@@ -184,6 +187,13 @@ def test_seeds_come_from_the_flag_and_the_content(run):
     assert len({first[0]["seed"], first[2]["seed"], second[0]["seed"]}) == 3
     assert first[3] == second[3]
     assert read_results(run([line | {"seed": first[0]["seed"]}])) == first[:1]
+    assert read_results(run([line | {"max_tokens": 3.0, "stop": None}])) == first[:1]
+
+
+def test_a_pipe_is_refused_with_what_to_do(run, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(StartupError, match=r"is a pipe.*Save it to a file"):
+        run(tmp_path / "pipe")
 
 
 def test_choices_and_perplexity_add_up(run, tmp_path):

@@ -88,7 +88,9 @@ class Planner:
         elif "text" in body:
             task = self._perplexity(body)
         else:
-            raise RequestError("The line has none of prompt, messages, text and custom_id.")
+            raise RequestError(
+                "The line has none of prompt, messages and text, nor custom_id with url and body."
+            )
         id = value.get("id")
         return task.then(lambda result: {"id": id, **result, **self._stamp})
 
@@ -153,12 +155,21 @@ class Planner:
         return Fields(body.values | {k: v for k, v in defaults.items() if k not in body})
 
     def _digest(self, line: Json) -> str:
-        content = json.dumps([self._defaults.seed, line], sort_keys=True)
+        content = json.dumps([self._defaults.seed, _meaning(line)], sort_keys=True)
         return hashlib.sha256(content.encode()).hexdigest()[:24]
 
 
 def perplexity(logprob: float, tokens: int) -> float:
     return math.exp(min(-logprob / tokens, _LARGEST_EXPONENT))
+
+
+def _meaning(value: Any) -> Any:
+    """Tables write 1 as 1.0, and null for a field that a row lacks. Neither changes a request."""
+    if isinstance(value, dict):
+        return {key: _meaning(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return list(map(_meaning, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _score(score: Score, detailed: bool) -> Json:

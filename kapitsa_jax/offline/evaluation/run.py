@@ -67,7 +67,9 @@ def evaluate(
 def _survey(source: Path) -> tuple[dict[str, Any], bool]:
     """What identifies the input, however it was saved, and whether it is one of OpenAI's."""
     if source.exists() and not (source.is_file() or source.is_dir()):
-        raise StartupError(f"{source} is no regular file, and the input is read twice.")
+        raise StartupError(
+            f"{source} is a pipe or a device, and the input is read twice. Save it to a file first."
+        )
     whole, count, batched = hashlib.sha256(), 0, 0
     for line in read_lines(source):
         whole.update(json.dumps([line.value, line.error]).encode())
