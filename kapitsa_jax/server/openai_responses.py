@@ -202,8 +202,8 @@ def _said(part: Fields) -> Content:
 def _result(part: Fields) -> Content:
     """An agent cannot take a result back, so one that the model cannot read is no error."""
     kind = part.string("type")
-    readable = kind in _TEXT_TYPES or images.is_inline(part.get("image_url"))
-    return _said(part) if readable else images.left_out(kind)
+    is_image = kind == "input_image" and images.is_inline(part.get("image_url"))
+    return _said(part) if is_image or kind in _TEXT_TYPES else images.left_out(kind)
 
 
 def _reasoning(item: Fields) -> str:

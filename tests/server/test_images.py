@@ -147,6 +147,19 @@ def test_screenshots_in_tool_results(server, locked):
     locked.say("Hi.")
 
 
+def test_an_unknown_part_of_a_result_is_left_out_even_with_an_image(server):
+    part = {"type": "computer_screenshot", "image_url": data_url(picture())}
+    items = [
+        {"role": "user", "content": "Look."},
+        {"type": "function_call", "call_id": "a", "name": "write", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "a", "output": [part]},
+    ]
+    server.say("Missed.", cued={"[computer_screenshot left out": "Told."})
+    thinking = {"effort": "none"}
+    reply = server.openai().responses.create(model="any", input=items, reasoning=thinking)
+    assert reply.output_text == "Told."
+
+
 def test_a_large_image_is_scaled_down_and_low_detail_more_so(server, ask):
     large = saved(picture(0, 1500, 1500), "JPEG")
     for detail, tokens in (("high", 400), ("low", 256)):
