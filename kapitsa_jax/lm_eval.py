@@ -54,11 +54,14 @@ class KapitsaLM(LM):
         batch_size: Any = None,
         max_batch_size: Any = None,
         device: Any = None,
+        trust_remote_code: Any = None,  # Its flag is for data sets too. No model's code runs here.
         **options: Any,
     ) -> None:
         super().__init__()
         if not isinstance(pretrained, Model):
             pretrained = load(pretrained, **{"max_context": max_length, **options})
+        elif options:
+            raise TypeError(f"{min(options)} cannot apply to a model that is already loaded.")
         self._model, self._chat, self._capacity = (
             pretrained,
             pretrained.chat,

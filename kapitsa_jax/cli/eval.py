@@ -15,13 +15,12 @@ from absl import flags
 
 from kapitsa_jax.chat.model import load_chat_model
 from kapitsa_jax.cli import engine_flags
-from kapitsa_jax.engine.options import ModelOptions, TierOptions
+from kapitsa_jax.engine.options import ModelOptions, TierOptions, find_model
 from kapitsa_jax.engine.worker import open_model
 from kapitsa_jax.errors import StartupError
 from kapitsa_jax.library.batches import WINDOW
 from kapitsa_jax.library.inputs import DEFAULT_MAX_TOKENS
 from kapitsa_jax.library.model import Model
-from kapitsa_jax.models.source import find_source
 from kapitsa_jax.offline.evaluation.lines import Defaults
 from kapitsa_jax.offline.evaluation.run import evaluate
 
@@ -80,6 +79,6 @@ def _tiers() -> TierOptions:
 
 
 def _open(options: ModelOptions) -> Model:
-    source, template = find_source(options.model, options.revision), _CHAT_TEMPLATE.value
+    source, template = find_model(options), _CHAT_TEMPLATE.value
     chat = load_chat_model(source, None if template is None else Path(template).expanduser())
     return Model(source, chat, open_model(options, _tiers(), source))

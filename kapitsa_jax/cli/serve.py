@@ -10,9 +10,9 @@ from pathlib import Path
 from absl import flags
 
 from kapitsa_jax.cli import engine_flags
+from kapitsa_jax.engine.options import find_model
 from kapitsa_jax.engine.worker import open_model
 from kapitsa_jax.errors import StartupError
-from kapitsa_jax.models.source import find_source
 from kapitsa_jax.server.keys import Keys
 from kapitsa_jax.server.options import ServerOptions
 from kapitsa_jax.server.run import serve
@@ -64,7 +64,7 @@ def main(arguments: list[str]) -> None:
     model, tiers = engine_flags.model_options(), engine_flags.tier_options()
     serve(
         server_options(),
-        functools.partial(find_source, model.model, model.revision),
+        functools.partial(find_model, model),
         functools.partial(open_model, model, tiers),
     )
 

@@ -15,13 +15,12 @@ from absl import flags
 
 from kapitsa_jax.chat.model import load_chat_model
 from kapitsa_jax.cli import engine_flags
-from kapitsa_jax.engine.options import ModelOptions
+from kapitsa_jax.engine.options import ModelOptions, find_model
 from kapitsa_jax.engine.worker import open_model
-from kapitsa_jax.errors import SnapshotError, StartupError
+from kapitsa_jax.errors import RequestError, SnapshotError, StartupError
 from kapitsa_jax.library.model import Model
 from kapitsa_jax.models.checkpoint import Checkpoint
 from kapitsa_jax.models.drafters.loading import MTP, has_mtp
-from kapitsa_jax.models.source import find_source
 from kapitsa_jax.offline.verify import HEADER, Verifier
 
 for _name in (
@@ -46,7 +45,7 @@ def main(arguments: list[str]) -> None:
         raise StartupError(f"{folder} exists already.")
     if folder and options.tensor_parallel != 1:
         raise StartupError("--save_snapshot needs the model on one device.")
-    source = find_source(options.model, options.revision)
+    source = find_model(options)
     chat = load_chat_model(source)
     if options.drafter is None:  # Some devices would have none. A random head is never right.
         trained = source.folder and has_mtp(source, Checkpoint(source.folder))
@@ -63,7 +62,7 @@ def main(arguments: list[str]) -> None:
         if folder:
             try:
                 model.prefill(verifier.prompt).save(folder)
-            except SnapshotError as error:
+            except (RequestError, SnapshotError) as error:
                 raise StartupError(str(error)) from error
     if differing := [row.way for row in rows if row.verdict == "DIFFER"]:
         sys.exit(f"kapitsa: The promise does not hold here: {', '.join(differing)}.")

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from kapitsa_jax.cache.index import Reading
+from kapitsa_jax.models.source import Source, find_source
 
 MAX_IMAGE_TOKENS = 16384
 
@@ -38,3 +39,12 @@ class TierOptions:
     shutdown_seconds: float = 20.0
     remote_cache: str | None = None  # The shared tier's URL.
     reading: Reading = "measured"
+
+
+def find_model(options: ModelOptions) -> Source:
+    """A vision tower that is left out is not read either, so its settings may be anything."""
+    source = find_source(options.model, options.revision)
+    if options.max_image_tokens:
+        return source
+    text_only = {key: value for key, value in source.config.items() if key != "vision_config"}
+    return dataclasses.replace(source, config=text_only)

@@ -14,7 +14,7 @@ from kapitsa_jax.engine.core import Engine
 from kapitsa_jax.engine.encoder import Encoder
 from kapitsa_jax.engine.hardware import claim_gpu, find_hardware, keep_programs, unclaimed_gpu_bytes
 from kapitsa_jax.engine.namespace import make_namespace
-from kapitsa_jax.engine.options import ModelOptions, TierOptions
+from kapitsa_jax.engine.options import ModelOptions, TierOptions, find_model
 from kapitsa_jax.engine.plan import GIB, Plan, make_plan, share_gpu
 from kapitsa_jax.engine.probe import run_probe
 from kapitsa_jax.engine.runner import Runner, allocate
@@ -26,7 +26,7 @@ from kapitsa_jax.models.drafters.loading import MTP, Found, find_drafter, has_mt
 from kapitsa_jax.models.drafters.ngram import Ngram
 from kapitsa_jax.models.shards import divide, everywhere
 from kapitsa_jax.models.snapshots import size_of
-from kapitsa_jax.models.source import Source, find_source
+from kapitsa_jax.models.source import Source
 from kapitsa_jax.models.vision import Weights
 
 _SWITCH_SECONDS = 0.0002
@@ -54,7 +54,7 @@ def open_engine(model: ModelOptions, tiers: TierOptions, source: Source | None =
 
 def open_device(options: ModelOptions, source: Source | None = None) -> Opened:
     """`source` is the model's files, if the caller has already found them."""
-    source = source or find_source(options.model, options.revision)
+    source = source or find_model(options)
     families.configure(source)  # A model that is not supported is named before its files are.
     return start_device(source, Checkpoint(source.folder) if source.folder else None, options)
 

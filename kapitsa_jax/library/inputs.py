@@ -27,7 +27,6 @@ def read_job(model: ChatModel, body: Fields, defaults: Sampling, head: Tokens | 
     settings = openai_chat.read_settings(Caller(defaults), body)
     if _is_chat(body, head):
         return chat_job(model, openai_chat.read_conversation(body), settings)
-    body.refuse(_FOR_MESSAGES)
     return Job([read_prompt(model, body, head)], settings)
 
 
@@ -127,6 +126,8 @@ def _is_chat(body: Fields, head: Tokens | None) -> bool:
             "Messages are a whole conversation, so they cannot follow a snapshot. Call restore() "
             "and send them all."
         )
+    if "prompt" in body:
+        body.refuse(_FOR_MESSAGES)
     return "messages" in body
 
 

@@ -17,7 +17,7 @@ from kapitsa_jax.chat.json_text import parse_json
 from kapitsa_jax.chat.model import ChatModel, load_chat_model
 from kapitsa_jax.engine.core import Engine
 from kapitsa_jax.engine.grammar import Grammars
-from kapitsa_jax.engine.options import ModelOptions, TierOptions
+from kapitsa_jax.engine.options import ModelOptions, TierOptions, find_model
 from kapitsa_jax.engine.requests import Tokens
 from kapitsa_jax.engine.worker import open_model
 from kapitsa_jax.errors import RequestError, SnapshotError, StartupError
@@ -27,7 +27,7 @@ from kapitsa_jax.library.completion import Completion, completions
 from kapitsa_jax.library.origin import describe_change, origin_of
 from kapitsa_jax.library.snapshot import Snapshot, checksum_of
 from kapitsa_jax.library.tasks import Score, Task, generating, scoring
-from kapitsa_jax.models.source import Source, find_source
+from kapitsa_jax.models.source import Source
 from kapitsa_jax.server.errors import ApiError
 from kapitsa_jax.server.fields import Fields
 from pallas_kernels import GRID
@@ -71,8 +71,9 @@ def load(
         disk_cache_gib=disk_cache_gib,
         host_cache_gib=host_cache_gib,
     )
-    source = find_source(chosen.model, chosen.revision)
-    chat = load_chat_model(source, None if chat_template is None else Path(chat_template))
+    source = find_model(chosen)
+    template = None if chat_template is None else Path(chat_template).expanduser()
+    chat = load_chat_model(source, template)
     engine = open_model(chosen, tiers, source)
     gc.unfreeze()  # Start-up froze the caller's objects too, and this process is theirs.
     return Model(source, chat, engine)

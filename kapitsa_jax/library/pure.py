@@ -69,6 +69,9 @@ class Pure:
         count = np.shape(tokens)[-1]
         if np.shape(tokens) != (self.sequences, count) or not 1 <= count <= self.context:
             raise ValueError(f"tokens must be [{self.sequences}, 1 to {self.context}].")
+        known = (x for x in jax.tree.leaves(start) if not isinstance(x, jax.core.Tracer))
+        if any(np.any(np.asarray(x) % GRID) for x in known):
+            raise ValueError(f"start must be a multiple of {GRID}, such as a snapshot's position.")
         offset = np.arange(0, count, GRID, dtype=np.int32)
         left = self._each(count if lengths is None else lengths)[:, None] - offset
         slot = jnp.broadcast_to(jnp.arange(self.sequences, dtype=jnp.int32)[:, None], left.shape)

@@ -52,8 +52,11 @@ class Snapshot:
             "origin": dict(self.origin),
             "checksum": self.checksum,
         }
-        with _checkpointer() as orbax:
-            orbax.save(folder, {"tokens": self.tokens, **self.leaves}, custom_metadata=about)
+        try:
+            with _checkpointer() as orbax:
+                orbax.save(folder, {"tokens": self.tokens, **self.leaves}, custom_metadata=about)
+        except (OSError, ValueError) as error:  # tensorstore raises the second.
+            raise SnapshotError(f"Cannot write {folder}: {_reason(error)}") from error
 
 
 def load_snapshot(path: str | os.PathLike[str]) -> Snapshot:
@@ -77,7 +80,7 @@ def load_snapshot(path: str | os.PathLike[str]) -> Snapshot:
     except SnapshotError:
         raise
     except Exception as error:  # The library raises nothing narrower.
-        reason = str(error).strip().partition("\n")[0][:200]
+        reason = _reason(error)
         raise SnapshotError(f"{folder} is damaged, or no saved snapshot: {reason}") from error
 
 
@@ -96,6 +99,10 @@ def _check_format(about: Mapping[str, Any], folder: Path) -> None:
         raise SnapshotError(
             f"{folder} has snapshot format {about['version']}, and this release reads {VERSION}."
         )
+
+
+def _reason(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:200]
 
 
 def _checkpointer() -> Any:

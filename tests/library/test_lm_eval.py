@@ -60,6 +60,13 @@ def test_an_option_that_would_be_ignored_is_refused():
     request = Instance("generate_until", {}, ("a", {"num_beams": 4}), 0)
     with pytest.raises(kapitsa_jax.RequestError, match="num_beams"):
         KapitsaLM(model_on(standin_engine())).generate_until([request])
+    with pytest.raises(TypeError, match="dtype cannot apply"):
+        KapitsaLM(model_on(standin_engine()), dtype="bfloat16")
+
+
+def test_it_takes_what_lm_evals_own_flags_add_to_its_arguments():
+    added = {"batch_size": "auto", "max_batch_size": 8, "device": "cpu", "trust_remote_code": True}
+    assert KapitsaLM(model_on(standin_engine()), max_length=99, **added).max_length == 99
 
 
 @pytest.mark.skipif(not FULL, reason="lm-eval's command first reads thousands of its own tasks")

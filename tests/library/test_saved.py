@@ -80,3 +80,9 @@ def test_what_is_no_snapshot_of_this_format_is_refused(tmp_path, monkeypatch):
         snapshot.save(tmp_path / "later")
     with pytest.raises(SnapshotError, match="has snapshot format 2"):
         load_snapshot(tmp_path / "later")
+
+
+def test_a_place_that_cannot_be_written_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(SnapshotError, match=r"Cannot write .*file/state"):
+        load_snapshot(FIXTURE).save(tmp_path / "file" / "state")
