@@ -11,3 +11,10 @@ os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.9")
 def user_cache(tmp_path_factory):
     """One for all commands that open the tiny hybrid with no flags, so that it is compiled once."""
     return tmp_path_factory.mktemp("user-cache")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """With `-n`, a folder's tests stay in one process, since they share engines and servers."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
