@@ -3,8 +3,9 @@
     python tools/time_cpu_peers.py --model=HuggingFaceTB/SmolLM2-135M-Instruct --llama_server=PATH
     python tools/time_cpu_peers.py --model=configs/models/qwen3.5-0.8b.json --prefill_tokens=15000
 
-A preset gets random weights. llama-server is for a Llama checkpoint with a byte-level tokenizer,
-which is converted here. Needs torch, transformers and gguf, and nothing of this project.
+A preset gets random weights. For llama-server the model is converted here: a Llama, or a Qwen3.5
+with as many value heads as key heads. Needs torch, transformers and gguf, and nothing of this
+project.
 """
 
 import argparse
@@ -25,7 +26,7 @@ import torch
 import transformers
 
 DECODE_CONTEXT, DECODE_TOKENS = 512, 32
-CACHED_TOKENS, NEW_TOKENS = 4096, 200
+NEW_TOKENS = 200
 
 
 def report(work: str, **figures: Any) -> None:
@@ -55,8 +56,40 @@ def time_transformers(model: Any, prefill_tokens: int, repeats: int) -> None:
     report("transformers_prefill", tokens=prefill_tokens, ms=ms)
 
 
-def write_gguf(model: Any, name: str, path: Path) -> None:
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+def llama_tensor(key: str, tensor: torch.Tensor, config: Any) -> tuple[str, torch.Tensor]:
+    if "q_proj" in key or "k_proj" in key:  # There, neighbouring columns rotate together.
+        halves = tensor.reshape(-1, 2, config.head_dim // 2, config.hidden_size)
+        tensor = halves.transpose(1, 2).reshape(tensor.shape)
+    return key, tensor
+
+
+def qwen_tensor(key: str, tensor: torch.Tensor, config: Any) -> tuple[str, torch.Tensor]:
+    if key.endswith("norm.weight") and "linear_attn" not in key:
+        return key, tensor + 1
+    if key.endswith("A_log"):
+        return key, -tensor.exp()
+    return key.replace("dt_bias", "dt_proj.bias"), tensor.squeeze()
+
+
+def describe_qwen(writer: gguf.GGUFWriter, config: Any) -> None:
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
+    pairs = int(config.head_dim * config.rope_parameters["partial_rotary_factor"]) // 2
+    writer.add_rope_dimension_count(2 * pairs)
+    writer.add_rope_dimension_sections([(pairs + 2 - axis) // 3 for axis in range(3)] + [0])
+    writer.add_full_attention_interval(config.layer_types.index("full_attention") + 1)
+    writer.add_ssm_conv_kernel(config.linear_conv_kernel_dim)
+    writer.add_ssm_state_size(config.linear_key_head_dim)
+    writer.add_ssm_group_count(config.linear_num_key_heads)
+    writer.add_ssm_time_step_rank(config.linear_num_value_heads)
+    writer.add_ssm_inner_size(config.linear_num_value_heads * config.linear_value_head_dim)
+
+
+def write_gguf(model: Any, path: Path) -> None:
+    """Prompts are token ids, so any vocabulary of the right size will do."""
+    config, hybrid = model.config, model.config.model_type != "llama"
+    kind = gguf.MODEL_ARCH.QWEN35 if hybrid else gguf.MODEL_ARCH.LLAMA
+    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[kind])
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -65,27 +98,30 @@ def write_gguf(model: Any, name: str, path: Path) -> None:
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    bpe = json.loads(transformers.AutoTokenizer.from_pretrained(name).backend_tokenizer.to_str())
+    if hybrid:
+        describe_qwen(writer, config)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list(sorted(bpe["model"]["vocab"], key=bpe["model"]["vocab"].get))
-    writer.add_token_merges([" ".join(pair) for pair in bpe["model"]["merges"]])
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for key, tensor in model.named_parameters():
-        if "q_proj" in key or "k_proj" in key:  # There, neighbouring columns rotate together.
-            halves = tensor.reshape(-1, 2, config.head_dim // 2, config.hidden_size)
-            tensor = halves.transpose(1, 2).reshape(tensor.shape)
-        writer.add_tensor(names.get_name(key, (".weight",)), tensor.detach().numpy())
+    writer.add_token_list([str(token) for token in range(config.vocab_size)])
+    writer.add_token_merges(["1 0"])
+    names = gguf.get_tensor_name_map(kind, config.num_hidden_layers)
+    for published in model.named_parameters():
+        key, tensor = (qwen_tensor if hybrid else llama_tensor)(*published, config)
+        name = names.get_name(key, (".weight", ".bias"))
+        # The map knows this norm by two names, and this family wants the second.
+        name = name.replace("ffn_norm", "post_attention_norm") if hybrid else name
+        writer.add_tensor(name, tensor.detach().numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
 
-def time_llama_server(program: str, weights: Path, model: Any, repeats: int) -> None:
+def time_llama_server(program: str, weights: Path, model: Any, cached: int, repeats: int) -> None:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    flags = f"--port {port} -c 8192 -np 1 -ctk f32 -ctv f32 -t {len(os.sched_getaffinity(0))}"
+    threads = len(os.sched_getaffinity(0))
+    flags = f"--port {port} -c {cached + 4096} -np 1 -ctk f32 -ctv f32 -t {threads}"
     command = [program, "-m", str(weights), "--host", "127.0.0.1", *flags.split()]
 
     def complete(prompt: list[int]) -> dict[str, Any]:
@@ -98,7 +134,8 @@ def time_llama_server(program: str, weights: Path, model: Any, repeats: int) -> 
         return torch.randint(100, model.config.vocab_size, (length,)).tolist()
 
     def follow_up() -> None:
-        if (computed := complete(history + draw(NEW_TOKENS))["timings"]["prompt_n"]) > NEW_TOKENS:
+        history.extend(draw(NEW_TOKENS))
+        if (computed := complete(history)["timings"]["prompt_n"]) > NEW_TOKENS:
             raise SystemExit(f"llama-server computed {computed} tokens: its cache missed.")
 
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
@@ -108,10 +145,12 @@ def time_llama_server(program: str, weights: Path, model: Any, repeats: int) -> 
             expected = model(torch.tensor([prompt])).logits[0, -1].argmax().item()
             if complete(prompt)["tokens"] != [expected]:
                 raise SystemExit("llama-server disagrees with transformers: a bad conversion.")
-            history = draw(CACHED_TOKENS)
-            complete(history)
+            history = draw(cached)
+            report(
+                "llama_server_prefill", tokens=cached, ms=median_ms(lambda: complete(history), 1)
+            )
             ms = median_ms(follow_up, repeats)
-            report("llama_server_follow_up", cached=CACHED_TOKENS, new=NEW_TOKENS, ms=ms)
+            report("llama_server_follow_up", cached=cached, new=NEW_TOKENS, ms=ms)
         finally:
             server.terminate()
 
@@ -122,7 +161,8 @@ def main() -> None:
     )
     parser.add_argument("--model", required=True)
     parser.add_argument("--llama_server")
-    parser.add_argument("--prefill_tokens", type=int, default=2048)
+    parser.add_argument("--prefill_tokens", type=int, default=2048, help="0 skips transformers")
+    parser.add_argument("--cached_tokens", type=int, default=4096)
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     torch.set_grad_enabled(False)
@@ -135,11 +175,13 @@ def main() -> None:
         model = loader.from_pretrained(args.model, dtype=torch.float32)
     versions = {module.__name__: module.__version__ for module in (torch, transformers)}
     report("setup", threads=torch.get_num_threads(), **versions)
-    time_transformers(model, args.prefill_tokens, args.repeats)
+    if args.prefill_tokens:
+        time_transformers(model, args.prefill_tokens, args.repeats)
     if args.llama_server:
         with tempfile.TemporaryDirectory() as folder:
-            write_gguf(model, args.model, Path(folder, "model.gguf"))
-            time_llama_server(args.llama_server, Path(folder, "model.gguf"), model, args.repeats)
+            sizes = args.cached_tokens, args.repeats
+            write_gguf(model, Path(folder, "model.gguf"))
+            time_llama_server(args.llama_server, Path(folder, "model.gguf"), model, *sizes)
 
 
 if __name__ == "__main__":
