@@ -98,6 +98,16 @@ def expected_scores(request: Request) -> tuple[Token, ...]:
     return scores + tuple(_score(0, content, token) for token in request.candidates)
 
 
+class EvenTokens:
+    """A grammar. The stand-in only passes masks on; a real device obeys them."""
+
+    def __init__(self, vocab_size=CAPACITY.vocab_size):
+        self.mask = np.full(-(-vocab_size // 32), 0x55555555, np.uint32)
+
+    def advance(self, token):
+        pass
+
+
 @dataclasses.dataclass
 class _Slot:
     sampling: Sampling

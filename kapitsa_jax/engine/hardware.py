@@ -56,6 +56,8 @@ def programs_folder() -> Path | None:
     folder = user_cache().expanduser() / "kapitsa-programs"
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if (status := folder.stat()).st_uid != os.getuid() or status.st_mode & 0o022:
+            raise PermissionError(f"others can write to {folder}")
     except OSError as error:
         print(f"Compiled programs will not be kept: {error}", file=sys.stderr)
         return None

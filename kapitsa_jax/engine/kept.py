@@ -31,9 +31,19 @@ _MOST_BYTES = 2 << 30
 _DIGEST = hashlib.sha256().digest_size
 
 
+def _hash_source() -> str:
+    ours, kernels = Path(__file__).parents[1], Path(pallas_kernels.__path__[0])
+    roots = (ours / "engine", ours / "models", kernels)
+    files = (path for root in roots for path in sorted(root.rglob("*.py")))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+_IMPORTED = _hash_source()
+
+
 def find_programs(plan: Plan, threads: Executor) -> tuple[dict[Any, Any], str]:
     """Every program of a plan, kept or compiled now, and the description of their arithmetic."""
-    if listed := _read(name := _name(plan, plan, *_sources())):
+    if listed := _read(name := _name(plan, plan, _IMPORTED)):
         names, arithmetic = listed
         loaded = threads.map(functools.partial(_load, plan), names.values())
         programs = dict(zip(names, loaded, strict=True))
@@ -42,14 +52,17 @@ def find_programs(plan: Plan, threads: Executor) -> tuple[dict[Any, Any], str]:
     names, futures = {}, {}
 
     def start(key: Any, lowered: jax.stages.Lowered, options: dict[str, Any]) -> None:
-        names[key] = _name(plan, lowered.as_text(), lowered.in_tree, lowered.out_tree, options)
+        # The text leaves out arguments that are not used, but each call checks their shapes.
+        signature = (lowered.in_avals, lowered.in_tree, lowered.out_tree)
+        names[key] = _name(plan, lowered.as_text(), signature, options)
         futures[key] = threads.submit(_compile, plan, names[key], lowered, options)
 
     with _without_jax_cache():
         lower_programs(plan, start)
         arithmetic = describe_arithmetic(plan)
         programs = {key: future.result() for key, future in futures.items()}
-    _write(name, (names, arithmetic))
+    if _hash_source() == _IMPORTED:  # Or else it is unclear which code was traced.
+        _write(name, (names, arithmetic))
     _trim()
     return programs, arithmetic
 
@@ -65,7 +78,11 @@ def _load(plan: Plan, name: str) -> Any:
     if (packed := _read(name)) is None:
         return None
     (code, takes, gives), devices = packed, jax.devices()[: plan.form.shards]
-    return serialize_executable.deserialize_and_load(code, takes, gives, execution_devices=devices)
+    try:
+        load = serialize_executable.deserialize_and_load
+        return load(code, takes, gives, execution_devices=devices)
+    except jax.errors.JaxRuntimeError:
+        return None
 
 
 @contextlib.contextmanager
@@ -91,12 +108,6 @@ def _name(plan: Plan, *made_from: Any) -> str:
     versions = (sys.version, jax.__version__, jaxlib.__version__, flax.__version__)
     described = repr((made_from, plan.hardware, versions, settings, flags))
     return hashlib.sha256(described.encode()).hexdigest()
-
-
-def _sources() -> Iterator[bytes]:
-    ours, kernels = Path(__file__).parents[1], Path(pallas_kernels.__path__[0])
-    for root in (ours / "engine", ours / "models", kernels):
-        yield from (source.read_bytes() for source in sorted(root.rglob("*.py")))
 
 
 def _read(name: str) -> Any:

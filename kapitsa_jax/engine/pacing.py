@@ -11,6 +11,7 @@ _LENGTHS = (1, 3, 7, 15)
 _TRIAL_DRAFTS = 3
 _TRIAL_SHARE = 0.006  # Of decoding time, what may be lost on trials and on changes of length.
 _MOST_CREDIT = 0.002  # Seconds.
+_MOST_DEBT = 12  # Plain steps. One stall of the host must not end all trials.
 _MEMORY = 0.96  # What a step leaves of the weight of older evidence.
 _DOUBT = 0.3  # Cycles' worth of belief that a draft fares as the one before it did.
 _HOPED_COST = 1.15  # Of a cycle that has not been timed, in plain steps.
@@ -64,15 +65,16 @@ class Pacer:
 
     def record(self, sequences: int, seconds: float, runs: Sequence[tuple[int, int]]) -> None:
         """Takes the next step's time, and each sequence's numbers of drafts made and accepted."""
-        costs, drafts = self._choices(sequences), self._kind[1]
+        costs, drafts = self._choices(self._kind[0]), self._kind[1]
         self._steps += 1
         if len(costs) == 1:
             return
         tokens = 1 + self._learn(runs) / sequences if runs else 1.0
         self._credit += _TRIAL_SHARE * seconds
         if self._steps <= self._steady_after:
-            if costs[0].seconds is not None:
-                self._credit -= seconds - tokens * self._best(costs)[1]
+            if plain := costs[0].seconds:
+                lost = seconds - tokens * self._best(costs)[1]
+                self._credit = max(self._credit - lost, -_MOST_DEBT * plain)
         elif drafts is not None and (cost := costs.get(drafts)):
             cost.recent.append(seconds)
             cost.measured = self._steps

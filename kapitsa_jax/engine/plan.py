@@ -110,7 +110,7 @@ def make_plan(config: Config, options: ModelOptions, hardware: Hardware, free_by
     form = dataclasses.replace(_choose_form(config, dtype, options, hardware), shards=config.shards)
     if options.drafter is None and not form.mosaic:  # There each draft costs a step's arithmetic.
         config = dataclasses.replace(config, drafter=None)
-    params, one = _param_shapes(config, form, dtype), state_shapes(config, form, dtype, 1, 1)
+    params, one = _param_shapes(config, dtype), state_shapes(config, form, dtype, 1, 1)
     page_bytes, snapshot_pages = snapshots.page_bytes(one), snapshots.snapshot_pages(one)
     spare = free_bytes - size_of(params)
 
@@ -128,7 +128,9 @@ def make_plan(config: Config, options: ModelOptions, hardware: Hardware, free_by
         raise StartupError(f"--max_sequences must be at most {_MOST_SEQUENCES}.")
     transfer_pages = min(64, max(1, ((8 if hardware.cpu else 64) << 20) // page_bytes))
     spare -= (max(slots, PROBE_SLOTS) + _STEP_CHECKPOINTS) * slot_bytes
-    spare -= _working_bytes(config, params, step_tokens, slots) + 8 * transfer_pages * page_bytes
+    cycle_sequences, cycle_rows = (max(sizes, default=0) for sizes in _cycle_sizes(config, form))
+    spare -= _working_bytes(config, params, step_tokens, slots, cycle_rows)
+    spare -= 8 * transfer_pages * page_bytes
 
     least = PROBE_PAGES + 2 * snapshot_pages
     pages = _count_pages(options, hardware, free_bytes, spare, page_bytes, least)
@@ -137,7 +139,6 @@ def make_plan(config: Config, options: ModelOptions, hardware: Hardware, free_by
     if options.max_context and options.max_context > most:
         why = "the model's limit" if most == config.max_context else "what fits the cache"
         raise StartupError(f"--max_context={options.max_context} is more than {why}, {most}.")
-    cycle_sequences, cycle_rows = _cycle_sizes(config, form)
     capacity = Capacity(
         pages=pages,
         page_bytes=page_bytes * config.shards,
@@ -152,8 +153,8 @@ def make_plan(config: Config, options: ModelOptions, hardware: Hardware, free_by
         shares_host_memory=hardware.cpu,
         lookahead=1 if hardware.cpu else 3,
         most_drafts=config.drafter.most if config.drafter else 0,
-        cycle_sequences=max(cycle_sequences, default=0),
-        cycle_rows=max(cycle_rows, default=0),
+        cycle_sequences=cycle_sequences,
+        cycle_rows=cycle_rows,
         image_tokens=tower.most_tokens if tower else 0,
         embedding_rows=tower.embedding_rows if tower else 0,
     )
@@ -205,12 +206,10 @@ def _plan_tower(
     return TowerPlan(config.tower, form, dtype, hardware, most, rows) if config.tower else None
 
 
-def _param_shapes(config: Config, form: Form, dtype: jnp.dtype) -> Params:
+def _param_shapes(config: Config, dtype: jnp.dtype) -> Params:
     params, drafter = param_shapes(config, dtype), config.drafter
     if not isinstance(drafter, DFlash | Mtp):
         return params
-    if form.mosaic and not drafter.fits_mosaic:
-        raise StartupError("The drafter's shapes do not fit the Mosaic kernels: give another.")
     return params.replace(drafter=Found(drafter, None).shapes(dtype))
 
 
@@ -229,9 +228,11 @@ def _default_slots(hardware: Hardware, spare: int, slot_bytes: int) -> int:
     return slots
 
 
-def _working_bytes(config: Config, params: Params, step_tokens: int, slots: int) -> int:
+def _working_bytes(
+    config: Config, params: Params, step_tokens: int, slots: int, cycle_rows: int
+) -> int:
     """Room for two steps in flight, or for the largest weight on its way in."""
-    sampling = 64 * max(slots, _STEP_SPANS) * params.embedding.shape[0]
+    sampling = max(64 * max(slots, _STEP_SPANS), 24 * cycle_rows) * config.vocab_size
     step = costs.working_bytes(config, params, step_tokens) + sampling
     return 2 * max(step, *map(size_of, (params.embedding, *params.blocks)))
 

@@ -13,6 +13,7 @@ from pallas_kernels import GRID
 
 _SAMPLING = Sampling(temperature=1.0, top_p=0.9, top_logprobs=MAX_TOP_LOGPROBS)
 _LENGTH = GRID + 7
+_DRAFTS = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,25 +44,43 @@ def run_probe(runner: Runner) -> Probe:
         last = (launched[-1], runner.decode(rows, padded[1]))
         return [step.results()[-1].token for step in last]
 
-    def speculated(sizes: tuple[int, int]) -> list[Token | None]:
-        first = runner.prefill([whole])
-        runner.brief(0, prompt, whole.pages, 0)
-        cycle = runner.speculate([Run(0, runner.capacity.most_drafts, whole.pages)], sizes)
-        return [step.results()[0].token for step in (first, cycle)]
-
     answers = [answer([[whole]], [row]), answer([[head], [tail]], [row])]
     for size in range(max(len(plan.prefill_rows), len(plan.decode_rows))):
         answers.append(answer([[other, far_whole]], [other_row, far_row], size))
-    for sizes in itertools.zip_longest(plan.cycle_sequences, plan.cycle_rows, fillvalue=0):
-        answers.append(speculated(sizes))
+    speculates = _speculates_alike(runner, whole)
     seen = repr(_with_image(runner, whole))
     runner.assign(0, Sampling(), prompt, prompt[:0])
-    for rows in plan.cycle_rows:
-        speculated((0, rows))
+    speculates &= _speculates_alike(runner, whole)
     for size in plan.decode_rows:  # A program's first launch is slow; the others have had theirs.
         runner.decode([row], size).results()
     bits = [repr(answer) for answer in answers]
-    return Probe(bits[0] + seen, invariant=len(set(bits)) == 1)
+    return Probe(bits[0] + seen, invariant=speculates and len(set(bits)) == 1)
+
+
+def _speculates_alike(runner: Runner, span: Span) -> bool:
+    """A cycle of each size whose last draft is wrong, then a plain step, against plain steps."""
+    plan, drafts = runner.plan, min(runner.capacity.most_drafts, _DRAFTS)
+    if not drafts:
+        return True
+    steps = [runner.prefill([span])]
+    steps += [runner.decode([Row(0, _LENGTH + i, span.pages)]) for i in range(drafts + 1)]
+    plain = [token for step in steps if (token := step.results()[0].token)]
+    history = np.array([*span.tokens, *(token.id for token in plain[:-1])], np.int32)
+    history[-1] = not history[-1]
+    alike, runs = True, [Run(0, drafts, span.pages)]
+    for sequences, rows in itertools.zip_longest(
+        plan.cycle_sequences, plan.cycle_rows, fillvalue=0
+    ):
+        steps = [runner.prefill([span])]
+        runner.brief(0, span.tokens, span.pages, 0)
+        runner.draft(runs, sequences)
+        runner.dictate(0, history, _LENGTH)
+        steps += [runner.verify(runs, rows), runner.decode([Row(0, _LENGTH + drafts, span.pages)])]
+        results = [step.results()[0] for step in steps]
+        alike &= repr([t for result in results for t in (result.token, *result.more)]) == repr(
+            plain
+        )
+    return alike
 
 
 def _with_image(runner: Runner, span: Span) -> Token | None:

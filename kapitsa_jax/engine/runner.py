@@ -156,12 +156,10 @@ class Runner:
         return _Step(awaited, lambda: [Result(token) for token in read()])
 
     def brief(self, slot: int, tokens: Tokens, pages: Sequence[int], known: int) -> None:
-        plan, held, end = self.plan, self.state.draft, len(tokens)
+        plan, end, number = self.plan, len(tokens), np.int32(slot)
         assert plan.config.drafter
-        history = np.zeros(held.history.shape[1], np.int32)
-        history[:end] = tokens
-        number = np.int32(slot)
-        held = self.programs["brief"](held, self._sampler.last, number, history, np.int32(end))
+        self.dictate(slot, tokens, end)
+        held = self.state.draft
         # The ring lags a cycle behind, and drafting itself adds the newest positions.
         missing = min(end - max(known - MAX_RUN, 0), plan.config.drafter.window)
         table = self._page_table([Run(slot, 0, pages)])
@@ -170,22 +168,33 @@ class Runner:
             held = self.programs["ingest"](self._drafting, self.state.pool, held, *stretch)
         self.state = self.state.replace(draft=held)
 
-    def speculate(self, runs: Sequence[Run], at_least: tuple[int, int] = (0, 0)) -> _Step:
-        """`at_least` pads the cycle to so many sequences and rows."""
-        table = self._page_table(runs)
+    def dictate(self, slot: int, tokens: Tokens, end: int) -> None:
+        """Sets a slot's history. Its last pick goes at `end`, and tokens after that are drafts."""
+        held = self.state.draft
+        history = np.zeros(held.history.shape[1], np.int32)
+        history[: len(tokens)] = tokens
+        given = (self._sampler.last, np.int32(slot), history, np.int32(end))
+        self.state = self.state.replace(draft=self.programs["brief"](held, *given))
+
+    def speculate(self, runs: Sequence[Run]) -> _Step:
         if any(run.drafts for run in runs):
-            size = _fit(self.plan.cycle_sequences, max(len(runs), at_least[0]))
-            slots = np.array([run.slot for run in runs] + [-1] * (size - len(runs)), np.int32)
-            held = (self.state.pool, self.state.draft, slots, table)
-            self.state = self.state.replace(
-                draft=self.programs["draft", size](self._drafting, *held)
-            )
+            self.draft(runs)
+        return self.verify(runs)
+
+    def draft(self, runs: Sequence[Run], at_least: int = 0) -> None:
+        size = _fit(self.plan.cycle_sequences, max(len(runs), at_least))
+        slots = np.array([run.slot for run in runs] + [-1] * (size - len(runs)), np.int32)
+        held = (self.state.pool, self.state.draft, slots, self._page_table(runs))
+        self.state = self.state.replace(draft=self.programs["draft", size](self._drafting, *held))
+
+    def verify(self, runs: Sequence[Run], at_least: int = 0) -> _Step:
+        table = self._page_table(runs)
         rows = [
             (run.slot, i, run.drafts + 1, self._shifts[run.slot])
             for run in runs
             for i in range(run.drafts + 1)
         ]
-        size = _fit(self.plan.cycle_rows, max(len(rows), at_least[1]))
+        size = _fit(self.plan.cycle_rows, max(len(rows), at_least))
         inputs = np.zeros((size, cycle.COLUMNS), np.int32)
         inputs[: len(rows)], inputs[len(rows) :, 0] = rows, -1
         state, outputs = self.programs["verify", size](self.params, self.state, inputs, table)

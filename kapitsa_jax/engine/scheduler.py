@@ -294,36 +294,41 @@ class Scheduler:
         self._reconsider = True
 
     def _decode(self, replies: list[Sequence]) -> bool:
-        drafts = self.speculator.choose(replies)
+        crowd = sum(bool(s.seat and s.seat.position >= s.length) for s in self.running)
+        drafts = self.speculator.choose(replies, crowd)
         if must_wait(replies, drafts):
             return False
         for sequence in replies:
             seat, wanted = sequence.seat, sequence.wanted_drafts(drafts) if drafts else 0
-            if seat and seat.room <= wanted:
-                self._grow(sequence, seat)
+            if seat and seat.room <= wanted and not self._grow(sequence, seat):
+                return False
         sequences = [sequence for sequence in replies if sequence.seat]
         if not sequences:
             return False
         launched, cycle = self._clock.monotonic(), None
         if drafts is None:
             step = self._device.decode([self._row(sequence) for sequence in sequences])
-            self.speculator.pacer.launch(len(sequences), 0)
+            self.speculator.pacer.launch(crowd, 0)
         else:
-            step, cycle = self.speculator.launch(sequences, drafts)
+            step, cycle = self.speculator.launch(sequences, drafts, crowd)
         self._flights.append(_Flight(step, sequences, [], launched, cycle))
         self._stats.decode_steps += 1
         return True
 
-    def _grow(self, sequence: Sequence, seat: Seat) -> None:
-        """Finds a sequence its next page, pausing the youngest for it, though not for drafts."""
+    def _grow(self, sequence: Sequence, seat: Seat) -> bool:
+        """Finds a sequence its next page, pausing the youngest for it, though not for drafts.
+
+        False if only the cycle in flight can tell whether it needs one.
+        """
         while sequence.seat and not seat.spare:
             seat.spare = self._cache.memory.take(1) or []
-            if not seat.spare and seat.room:
-                return
+            if not seat.spare and (seat.room or sequence.unsettled):
+                return bool(seat.room)
             if not seat.spare:
                 self.pause(self.running[-1])
         if sequence.seat:
             seat.pages.append(seat.spare.pop())
+        return True
 
     def _row(self, sequence: Sequence) -> Row:
         seat = sequence.seat

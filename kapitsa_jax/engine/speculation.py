@@ -28,9 +28,10 @@ class Speculator:
         self._stats = stats
         self.pacer = Pacer(device.capacity)
 
-    def choose(self, sequences: list[Sequence]) -> int | None:
+    def choose(self, sequences: list[Sequence], crowd: int) -> int | None:
         """Drafts for each sequence, or None if the next step cannot or need not be a cycle.
 
+        `crowd` also counts those that wait for a mask, and so is the same from step to step.
         A plain step needs positions. While they are unsettled, a cycle with no drafts bridges.
         """
         capacity, count = self._capacity, len(sequences)
@@ -38,11 +39,11 @@ class Speculator:
             return None
         if all(sequence.request.constraint for sequence in sequences):
             return None
-        drafts = self.pacer.choose(count) if self.forced is None else self.forced
+        drafts = self.pacer.choose(crowd) if self.forced is None else self.forced
         drafts = min(drafts, capacity.most_drafts, capacity.cycle_rows // count - 1)
         return drafts if drafts or any(sequence.unsettled for sequence in sequences) else None
 
-    def launch(self, sequences: list[Sequence], drafts: int) -> tuple[Step, Cycle]:
+    def launch(self, sequences: list[Sequence], drafts: int, crowd: int) -> tuple[Step, Cycle]:
         """Each sequence drafts no further than its pages reach."""
         cycle = Cycle([], [])
         for sequence in sequences:
@@ -61,7 +62,7 @@ class Speculator:
             for seat in cycle.seats:
                 seat.briefed = seat.position
         whole = drafts and any(run.drafts == drafts for run in cycle.runs)
-        self.pacer.launch(len(sequences), drafts if whole else None)
+        self.pacer.launch(crowd, drafts if whole else None)
         return self._device.speculate(cycle.runs), cycle
 
     def settle(

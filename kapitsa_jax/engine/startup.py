@@ -69,9 +69,7 @@ def start_device(source: Source, checkpoint: Checkpoint | None, options: ModelOp
         checkpoint.check(weights.published_tensors(config))
         if config.tower:
             checkpoint.under("").check(weights.tensors_of(list(config.tower.groups())))
-    name = options.drafter or (MTP if has_mtp(source, checkpoint) else "ngram")
-    name = name.lower() if name.lower() in ("none", "ngram", MTP) else name
-    found = None if name in ("none", "ngram") else find_drafter(name, source, config, checkpoint)
+    name, found = _choose_drafter(options.drafter, source, config, checkpoint)
     drafter = found.drafter if found else Ngram() if name == "ngram" else None
     config = dataclasses.replace(config, drafter=drafter)
     divide(config, options.tensor_parallel)  # Refuses before JAX is set up for that many.
@@ -81,6 +79,8 @@ def start_device(source: Source, checkpoint: Checkpoint | None, options: ModelOp
         claim_gpu(share)
     hardware = find_hardware(options.tensor_parallel)
     plan = make_plan(config, options, hardware, hardware.free_bytes())
+    if found and plan.form.mosaic and not found.fits_mosaic:
+        raise StartupError(f"The shapes of {name} do not fit the Mosaic kernels.")
     _announce(options.model, plan, name, random=checkpoint is None)
     gc.disable()  # Tracing leaves millions of objects, and searching them for cycles is slow.
     try:
@@ -99,6 +99,23 @@ def start_device(source: Source, checkpoint: Checkpoint | None, options: ModelOp
             "On this device answers may depend on the cache and on other requests."
         )
     return opened
+
+
+def _choose_drafter(
+    asked: str | None, source: Source, config: Config, checkpoint: Checkpoint | None
+) -> tuple[str, Found | None]:
+    """Its name, and its weights if it has any. A head that nobody asked for never stops a start."""
+    name = asked or (MTP if has_mtp(source, checkpoint) else "ngram")
+    name = name.lower() if name.lower() in ("none", "ngram", MTP) else name
+    if name in ("none", "ngram"):
+        return name, None
+    try:
+        return name, find_drafter(name, source, config, checkpoint)
+    except StartupError as error:
+        if asked:
+            raise
+        _say(f"{error} It is left out.")
+        return "ngram", None
 
 
 def _build(

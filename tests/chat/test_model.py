@@ -69,9 +69,9 @@ def test_stop_tokens_come_from_every_file(load):
 
 
 def test_a_token_listed_only_in_the_tokenizers_config_is_added(load):
-    listed = {"4009": {"content": "<|audio|>", "special": True, "normalized": False}}
+    listed = {"4012": {"content": "<|audio|>", "special": True, "normalized": False}}
     model = load(tokenizer_config__json={"added_tokens_decoder": listed})
-    assert model.tokenizer.encode("<|audio|>").tolist() == [4009]
+    assert model.tokenizer.encode("<|audio|>").tolist() == [4012]
 
 
 @pytest.mark.parametrize(

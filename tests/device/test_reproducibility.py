@@ -258,7 +258,7 @@ def test_with_a_plain_matmul_the_suite_fails(monkeypatch):
         return jax.lax.cond(work.live[0] == 1, lambda: multiply(x[:1]), lambda: multiply(x))
 
     monkeypatch.setattr(matmul, "project", plain)
-    monkeypatch.setattr(kept, "_sources", lambda: [b"with a plain matmul"])
+    monkeypatch.setattr(kept, "_IMPORTED", "with a plain matmul")
     jax.clear_caches()
     try:
         broken = open_setup.__wrapped__(

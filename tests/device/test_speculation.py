@@ -13,6 +13,7 @@ from kapitsa_jax.engine.options import TierOptions
 from kapitsa_jax.engine.sequence import Placement
 from tests.device.harness import FULL, fresh_engine, open_setup, setups, state_bytes
 from tests.device.test_reproducibility import PROMPT, SAMPLINGS, crowd, request, tokens
+from tests.standin import EvenTokens
 
 # Room for a cycle of each accepted length, and more than the test drafters' rings hold.
 REPLY = 150
@@ -110,7 +111,8 @@ def test_the_state_after_a_cycle_is_plain_decodes(setup, opened):
 @pytest.mark.parametrize("others", [2, 7])
 def test_in_a_crowd_with_pauses_and_changing_lengths(setup, opened, sampling, others):
     plain, engine = plain_reply(setup, sampling)[:40], fresh_engine(opened)
-    requests = [*crowd(others), request(sampling=sampling, max_tokens=len(plain))]
+    bound = request(tokens(5, 9), constraint=EvenTokens(opened.runner.capacity.vocab_size))
+    requests = [*crowd(others - 1), bound, request(sampling=sampling, max_tokens=len(plain))]
     alone = engine.run(requests[:-1])
     engine, outputs = fresh_engine(opened), {each.id: [] for each in requests}
     for each in reversed(requests):
@@ -123,6 +125,7 @@ def test_in_a_crowd_with_pauses_and_changing_lengths(setup, opened, sampling, ot
                 outputs[output.request].append(output)
             if not engine.busy:
                 break
+    assert all(token.id % 2 == 0 for token in reply_of(outputs[bound.id]))
     assert engine.stats.pauses == 1 and engine.stats.drafts_accepted > 0
     assert repr(reply_of(outputs.pop(requests[-1].id))) == repr(plain)
     assert all(repr(reply_of(outputs[id])) == repr(reply_of(alone[id])) for id in alone)

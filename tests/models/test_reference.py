@@ -20,6 +20,7 @@ from kapitsa_jax.engine.requests import Request, Sampling
 from kapitsa_jax.engine.startup import open_device
 from kapitsa_jax.errors import StartupError
 from kapitsa_jax.models.source import find_source
+from tests.device.harness import SHARDS
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -61,8 +62,14 @@ def open_runner(name, dtype):
         step_tokens=256,
         drafter=drafter,
         max_image_tokens=0,
+        tensor_parallel=SHARDS,
     )
-    return open_device(options).runner
+    try:
+        return open_device(options).runner
+    except StartupError as error:
+        if "does not divide" not in str(error):
+            raise
+        pytest.skip(str(error))
 
 
 def prefill(runner, tokens, length, scored=False):

@@ -2,10 +2,9 @@
 
 import pytest
 
-from kapitsa_jax.engine.requests import Sampling
-from tests.rig import Rig
+from tests.rig import Rig, request
 from tests.simulation.world import World
-from tests.standin import DRAFTING, expected, tokens
+from tests.standin import DRAFTING, EvenTokens, expected, tokens
 
 
 def drafting_rig(right=None, drafts=None, **sizes):
@@ -59,9 +58,29 @@ def test_short_steps_are_queued_further_ahead(seconds, unread):
 
 
 def test_drafts_pause_nobody():
-    rig = drafting_rig(lambda _: 0, drafts=15, pages=4, snapshot_pages=0, max_context=256)
-    rig.finish(*(rig.submit(tokens(i, 70), 40, sampling=Sampling(seed=i)) for i in range(2)))
+    """Both replies end just short of a page that there is no room for."""
+    rig = drafting_rig(lambda _: 3, 15, pages=5, snapshot_pages=0, max_context=256)
+    asked = [request(tokens(i, 70), 100) for i in range(2)]
+    stops = [frozenset([expected(each)[53].id]) for each in asked]
+    rig.finish(*(rig.submit(tokens(i, 70), 100, stop_tokens=stops[i]) for i in range(2)))
+    assert max(map(len, rig.launched("cycle"))) == 2 and rig.stats.tokens_generated == 108
     assert rig.stats.pauses == 0
+
+
+def test_a_grammar_gets_no_drafts_and_takes_none_from_its_neighbour():
+    rig = drafting_rig(lambda _: 15, thorough=False)
+    bound, start = rig.submit(tokens(9, 10), 400, constraint=EvenTokens()), rig.clock.monotonic()
+    rig.ask(tokens(0, 10), 1500)
+    assert rig.clock.monotonic() - start < 1500 * 0.003 / 4
+    rig.finish(bound)
+    masked = [run for runs in rig.launched("cycle") for run in runs if run.mask is not None]
+    assert masked and not any(run.drafts for run in masked)
+
+
+def test_one_stall_does_not_end_the_trials():
+    rig, stalls = drafting_rig(lambda slot: 15 * (slot.position > 300), thorough=False), [3.0]
+    rig.device.launch_seconds = lambda kind: stalls.pop() if stalls and kind == "cycle" else 0
+    assert 6000 * seconds_a_token(rig, length=6000) < 3 + 6000 * 0.003 / 2
 
 
 @pytest.mark.parametrize("sequences", [1, 3, 8])
