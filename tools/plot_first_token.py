@@ -47,8 +47,10 @@ def main() -> None:
     parser.add_argument("--model", default="qwen3.5-4b")
     parser.add_argument("--contexts", type=int, nargs="+", default=[1024, 4096, 16384, 65536])
     parser.add_argument("--output", type=Path, required=True)
+    parser.add_argument("--device_cache_gib", type=float)
     args = parser.parse_args()
-    opened, curves = open_device(ModelOptions(model=args.model)), collections.defaultdict(list)
+    options = ModelOptions(model=args.model, drafter="none", device_cache_gib=args.device_cache_gib)
+    opened, curves = open_device(options), collections.defaultdict(list)
     for context in args.contexts:
         for source, seconds in measure(opened, Sizes(cached_tokens=context)).items():
             print(f"{context:8,} from {source:7}{1e3 * seconds:9.1f} ms", flush=True)
