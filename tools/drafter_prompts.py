@@ -1,6 +1,6 @@
 """Writes the prompts of the SmolLM2 drafter in docs/training.md, as JSONL on standard output.
 
-    python tools/drafter_prompts.py training 1500
+    python tools/drafter_prompts.py training 1258
     python tools/drafter_prompts.py topics 40    # topics that training never has
     python tools/drafter_prompts.py tasks 40     # those topics, in tasks that it never has either
 
