@@ -12,6 +12,7 @@ _TRIAL_DRAFTS = 3
 _TRIAL_SHARE = 0.006  # Of decoding time, what may be lost on trials and on changes of length.
 _MOST_CREDIT = 0.002  # Seconds.
 _MOST_DEBT = 12  # Plain steps. One stall of the host must not end all trials.
+_AFTERMATH = 8  # Steps after a change whose delays are also put down to it.
 _MEMORY = 0.96  # What a step leaves of the weight of older evidence.
 _DOUBT = 0.3  # Cycles' worth of belief that a draft fares as the one before it did.
 _HOPED_COST = 1.15  # Of a cycle that has not been timed, in plain steps.
@@ -53,7 +54,7 @@ class Pacer:
         if len(costs) == 1 or costs[0].seconds is None:
             return 0
         best, _ = self._best(costs)
-        if not best and self._credit > 0 and self._steps > self._steady_after:
+        if not best and self._credit > 0 and self._steps > self._steady_after + _AFTERMATH:
             return min(_TRIAL_DRAFTS, max(costs))
         return best
 
@@ -71,11 +72,10 @@ class Pacer:
             return
         tokens = 1 + self._learn(runs) / sequences if runs else 1.0
         self._credit += _TRIAL_SHARE * seconds
-        if self._steps <= self._steady_after:
-            if plain := costs[0].seconds:
-                lost = seconds - tokens * self._best(costs)[1]
-                self._credit = max(self._credit - lost, -_MOST_DEBT * plain)
-        elif drafts is not None and (cost := costs.get(drafts)):
+        if self._steps <= self._steady_after + _AFTERMATH and (plain := costs[0].seconds):
+            lost = seconds - tokens * self._best(costs)[1]
+            self._credit = max(self._credit - lost, -_MOST_DEBT * plain)
+        if self._steps > self._steady_after and drafts is not None and (cost := costs.get(drafts)):
             cost.recent.append(seconds)
             cost.measured = self._steps
             cost.seconds = statistics.median(cost.recent) if len(cost.recent) >= _TIMINGS else None

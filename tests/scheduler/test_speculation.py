@@ -98,7 +98,7 @@ def test_so_it_does_when_launches_are_slow_and_uneven(plain_launch):
         rig = drafting_rig(lambda _: 0, drafts, thorough=False)
 
         def launch_seconds(kind):
-            switching = 0.004 * (kind != rig.device.log[-1][0])
+            switching = 0.004 * any(kind != earlier for earlier, _ in rig.device.log[-5:])
             usual = plain_launch * (1 if kind == "decode" else 2.5)
             return usual * rig.clock.random.uniform(0.7, 1.3) + switching
 
