@@ -8,13 +8,17 @@ os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.9")
 
 
 @pytest.fixture(scope="session")
-def user_cache(tmp_path_factory):
+def user_cache(tmp_path_factory, worker_id):
     """One for all commands that open the tiny hybrid with no flags, so that it is compiled once."""
-    return tmp_path_factory.mktemp("user-cache")
+    own = tmp_path_factory.getbasetemp()
+    folder = (own if worker_id == "master" else own.parent) / "user-cache"
+    folder.mkdir(exist_ok=True)
+    return folder
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """With `-n`, a folder's tests stay in one process, since they share engines and servers."""
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.path.parent.name))

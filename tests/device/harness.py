@@ -92,10 +92,12 @@ def open_setup(name, **changes):
     source = find_source(preset)
     source = dataclasses.replace(source, config=source.config | fields)
     options = options | {"tensor_parallel": SHARDS} | changes
+    if SHARDS > 1 and not FULL:
+        options["drafter"] = "none"
     if find_hardware().cpu:
         sizes = {"device_cache_gib": 0.03, "max_sequences": 12, "step_tokens": 512}
         sizes["max_image_tokens"] = 320
-        if SHARDS > 1 or (not FULL and name != next(iter(CPU_SETUPS))):
+        if SHARDS > 1 or (not FULL and (changes or name != next(iter(CPU_SETUPS)))):
             # One size of each step, which halves the compiling.
             sizes |= {"max_sequences": 8, "step_tokens": 256}
     else:

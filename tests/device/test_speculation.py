@@ -150,13 +150,15 @@ def drafting(engine):
 
 @pytest.mark.parametrize("tier", ["device", "host", "disk"])
 def test_a_restored_drafter_is_a_cold_one(opened, tier, tmp_path):
-    _, *cold = drafting(fresh_engine(opened))
+    # With steps queued further ahead, timing decides where a reply's last cycles start.
+    in_step = functools.partial(fresh_engine, opened, lookahead=1)
+    _, *cold = drafting(in_step())
     tiers = TierOptions(cache_dir=tmp_path if tier == "disk" else None, host_cache_gib=1)
-    engine = fresh_engine(opened, tiers, shares_host_memory=False)
+    engine = in_step(tiers, shares_host_memory=False)
     engine.run([request(np.concatenate([SHORT[:260], tokens(1, 9)]))])
     if tier == "disk":
         engine.close()
-        engine = fresh_engine(opened, tiers)
+        engine = in_step(tiers)
     elif tier == "host":
         engine.drop("device")
     reuse, *restored = drafting(engine)

@@ -27,7 +27,8 @@ from tests.device.test_reproducibility import SAMPLINGS, request
 
 H100 = Hardware("H100", "gpu", "", cuda=True, hopper=True, cores=132)
 # The quick form: the family with most kinds of layer, and fewer KV heads than devices.
-QUICK = "nemotron and (matches or probe or restarted or host or crowd or accepted) or lowers"
+QUICK = "nemotron and (matches or probe or restarted or host) or lowers"
+QUICK_FILES = ["tests/device/test_reproducibility.py", "tests/device/test_tensor_parallel.py"]
 REFERENCE = "tests/models/test_reference.py::test_float32_matches_within_2e_3"
 
 
@@ -39,9 +40,10 @@ def plan_for(preset, shards):
 if SHARDS == 1:
 
     @pytest.mark.timeout(3600)
+    @pytest.mark.xdist_group("shards")
     @pytest.mark.parametrize("shards", [2, 4] if FULL else [4])
     def test_the_suite_holds_on_several_devices(shards):
-        chosen = ["tests/device", REFERENCE] if FULL else ["tests/device"]
+        chosen = ["tests/device", REFERENCE] if FULL else QUICK_FILES
         command = [sys.executable, "-m", "pytest", "-q", *chosen, "-k", "" if FULL else QUICK]
         devices = {"KAPITSA_SHARDS": str(shards), "JAX_NUM_CPU_DEVICES": str(shards)}
         done = subprocess.run(

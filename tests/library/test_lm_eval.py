@@ -27,7 +27,9 @@ def _local_data(monkeypatch, tmp_path_factory):
 @pytest.fixture(scope="module")
 def model():
     smollm()
-    return kapitsa_jax.load(SMOLLM, dtype="float32", device_cache_gib=0.5, step_tokens=256)
+    return kapitsa_jax.load(
+        SMOLLM, dtype="float32", device_cache_gib=0.5, step_tokens=256, drafter="ngram"
+    )
 
 
 @pytest.mark.parametrize("run", RUNS)

@@ -25,6 +25,7 @@ from kapitsa_jax.errors import StartupError
 from kapitsa_jax.models import families, weights
 from kapitsa_jax.models.source import find_source
 from pallas_kernels import matmul
+from tests.device.harness import FULL
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 H100 = Hardware("H100", "gpu", "H100", cuda=True, hopper=True, cores=132)
@@ -98,7 +99,7 @@ def test_the_4b_preset_weighs_what_is_published():
     assert round(2e-9 * sum(math.prod(tensor.shape) for tensor in tensors.values()), 2) == 8.41
 
 
-@pytest.mark.parametrize("preset", ["qwen3.5-4b", "qwen3.5-27b", "nemotron-3-nano-4b"])
+@pytest.mark.parametrize("preset", ["qwen3.5-4b", "nemotron-3-nano-4b"] + ["qwen3.5-27b"] * FULL)
 def test_full_size_steps_lower_for_cuda(preset):
     plan, ints = plan_for(preset), programs.ints
     table, shared = ints(*plan.table_shape), (plan.params, plan.state)
@@ -223,7 +224,7 @@ def test_the_namespace_follows_the_content_of_the_weights_alone(folder):
 
     original = namespace(FIXTURES / "qwen3.5-wrapped")
     sizes = {"device_cache_gib": 0.04, "max_sequences": 1, "step_tokens": 64, "max_image_tokens": 9}
-    assert namespace(folder, **sizes) == original
+    assert namespace(folder, **sizes if FULL else {}) == original
     edit_tensor(folder, nudge_one_unused_weight, "embed_tokens.weight")
     assert (changed := namespace(folder)) != original
     edit_tensor(folder, nudge_one_unused_weight, "pos_embed.weight")

@@ -20,7 +20,7 @@ from kapitsa_jax.engine.requests import Request, Sampling
 from kapitsa_jax.engine.startup import open_device
 from kapitsa_jax.errors import StartupError
 from kapitsa_jax.models.source import find_source
-from tests.device.harness import SHARDS
+from tests.device.harness import FULL, SHARDS
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -29,7 +29,7 @@ MODELS["smollm2"] = FIXTURES / "smollm2-135m"
 if "KAPITSA_REFERENCE" in os.environ:
     MODELS["given"] = Path(os.environ["KAPITSA_REFERENCE"])
 MOE = {name: FIXTURES / name for name in ("qwen3.5-moe-fused", "qwen3.5-moe-split")}
-if os.environ.get("KAPITSA_FULL_TESTS"):
+if FULL:
     MODELS |= MOE
 # test_experts.py shows that the other layout loads as the same weights.
 FLOAT32_MODELS = MODELS | {"qwen3.5-moe-fused": MOE["qwen3.5-moe-fused"]}
@@ -141,7 +141,7 @@ def test_ngram_has_three_tokens_a_cycle_while_smollm2_copies_a_passage():
     assert stats.drafts_accepted > len(outputs) * 2 / 3
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [n for n in MODELS if FULL or n in ("qwen3.5-wrapped", "given")])
 def test_bfloat16_is_as_close_to_float32_as_transformers_is(name):
     runner, reference = open_runner(name, "bfloat16"), dict(np.load(MODELS[name] / "reference.npz"))
     tokens = reference["tokens"]

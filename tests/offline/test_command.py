@@ -42,6 +42,7 @@ def test_with_no_flags_it_times_the_tiny_hybrid_and_leaves_no_cache(run, tmp_pat
     report = json.loads(out)
     results = {result["work"]: result for result in report["results"]}
     assert report["same_bits"] is True
+    assert results.pop("Speculation")["details"] == {"skipped": "because there is no drafter"}
     assert all(result["value"] > 0 for result in results.values())
     assert results["Follow-up from disk, read forced"]["details"]["reused_tokens"] == 4096
     assert results["Cold prefill, 2,048 tokens"]["limit"] == "matmul"

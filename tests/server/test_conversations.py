@@ -8,7 +8,7 @@ import jsonschema_rs
 import pytest
 
 from tests.chat.samples import ORDER, SHARED, SMOLLM, WRITE, XML_TEMPLATE, smollm
-from tests.server.harness import Server, wait_for
+from tests.server.harness import FULL, Server, wait_for
 
 GRID = 64
 HEADER = 20  # Tokens in the generation header, at most.
@@ -213,16 +213,20 @@ def test_a_conversation_outlives_a_restart_but_not_a_change_of_dtype(tiny):
     tiny.restart()
     chat.ask()
     assert covers(chat.tiers["disk"], previous)
-    tiny.restart("--dtype=bfloat16")
-    chat.ask()
-    assert chat.reused == 0
+    if FULL:  # It compiles another engine.
+        tiny.restart("--dtype=bfloat16")
+        chat.ask()
+        assert chat.reused == 0
 
 
 def test_smollm2_holds_a_sensible_conversation(tmp_path):
     smollm()
-    with Server(
-        tmp_path, f"--model={SMOLLM}", "--max_sequences=1", "--step_tokens=64", device=None
-    ) as server:
+    as_elsewhere = (
+        "--device_cache_gib=0.5",
+        "--step_tokens=256",
+        "--drafter=ngram",
+    )  # Compiled once.
+    with Server(tmp_path, f"--model={SMOLLM}", *as_elsewhere, device=None) as server:
         chat = Chat(server, temperature=0, max_tokens=12)
         chat.add("system", "You are a helpful assistant. Answer in one short sentence. " * 6)
         for question, answer in (
