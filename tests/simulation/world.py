@@ -60,10 +60,12 @@ class World:
             for job in threads.next_jobs()
             if job[0] <= self.now
         ]
-        if ready:
-            threads, job = self.random.choice(ready)
-            threads.run(job)
-        return bool(ready)
+        if not ready:
+            return False
+        threads, job = self.random.choice(ready)
+        del ready  # Other jobs may end inside this one, and their results must then be freed.
+        threads.run(job)
+        return True
 
 
 class _Threads(Executor):
