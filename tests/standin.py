@@ -35,6 +35,7 @@ DRAFTING = {"most_drafts": 15, "cycle_sequences": 4, "cycle_rows": 32}
 SEEING = {"image_tokens": 400, "embedding_rows": 2 * 400 + 512}
 _CONTENT = struct.Struct("<qqq")  # Which page of a snapshot (-1 for KV), position, hash.
 _KV = -1
+_SAMPLER_SECONDS = 0.0004  # Of a decode step's 0.003.
 
 
 def tokens(seed, count):
@@ -137,12 +138,21 @@ class Parity:
 
     error = None
 
-    def __init__(self, grammar, vocab_size):
+    def __init__(self, grammar, vocab_size, clock=None, seconds=None):
+        """With a `clock`, each mask after the first takes `seconds()` on it."""
         self._is_odd, self._words, self._ids = GRAMMARS[grammar], -(-vocab_size // 32), []
+        self._clock, self._seconds, self._ready_at = clock, seconds, 0.0
 
     @property
     def mask(self):
-        return self._after([])
+        return None if self._left() else self._after([])
+
+    def wait(self, seconds):
+        self._clock.sleep(min(seconds, self._left()))
+
+    def _left(self):
+        left = self._ready_at - self._clock.monotonic() if self._clock else 0
+        return left if left > 1e-9 else 0
 
     def draft_masks(self, drafts):
         return lambda: [self._after(drafts[: i + 1]) for i in range(min(len(drafts), 5))]
@@ -152,6 +162,8 @@ class Parity:
 
     def advance(self, token):
         self._ids.append(token)
+        if self._clock:
+            self._ready_at = self._clock.monotonic() + self._seconds()
 
     def close(self):
         pass
@@ -189,6 +201,23 @@ class _Step:
         return self._results
 
 
+class _Forward:
+    def __init__(self, device, rows):
+        self._device = device
+        self._rows = {i: (row, device._slots[row.slot]) for i, row in enumerate(rows)}
+
+    def sample(self, masks):
+        device, rows, results = self._device, [], []
+        for index, mask in masks.items():
+            row, slot = self._rows.pop(index)
+            assert device._slots[row.slot] is slot, "the slot is another's"
+            assert slot.position == row.position + 1
+            rows.append(dataclasses.replace(row, mask=mask))
+            results.append(Result(device._sample(slot, mask) if row.sample else None))
+        device._launch("sample", rows)
+        return device._step(results, _SAMPLER_SECONDS)
+
+
 class _Encoding:
     """A token of an image takes as long as one of a prompt."""
 
@@ -220,7 +249,8 @@ class StandIn:
     def __init__(self, *, clock=None, executor=None, token_seconds=25e-6, thorough=True, **sizes):
         self.capacity = dataclasses.replace(CAPACITY, **sizes)
         assert self.capacity.max_context <= self.capacity.pages * GRID
-        self.log = []  # ("prefill", spans), ("decode", rows), ("cycle", runs), ("force", runs).
+        # Each launch: "prefill", "decode", "forward", "sample", "cycle" or "force", and its items.
+        self.log = []
         self.pages = {}
         self.embeddings = np.full(self.capacity.embedding_rows, -1, np.int32)
         self.encoding = None
@@ -285,6 +315,16 @@ class StandIn:
         assert 0 < len(rows) == len({row.slot for row in rows})
         self._launch("decode", rows)
         return self._step([self._row(row) for row in rows], 0.003)
+
+    def forward(self, rows):
+        assert 0 < len(rows) == len({row.slot for row in rows})
+        self._launch("forward", rows)
+        for row in rows:
+            self._row(dataclasses.replace(row, sample=False))
+            if row.sample:
+                self._slots[row.slot].last = None
+        self._step([], 0.003 - _SAMPLER_SECONDS)
+        return _Forward(self, rows)
 
     def sync_drafter(self, slot, tokens, pages, known):
         held = self._slots[slot]

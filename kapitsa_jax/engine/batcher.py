@@ -7,6 +7,7 @@ from typing import Literal
 
 from kapitsa_jax.cache.keys import BLOCK_TOKENS, blocks_for, tenant_tag
 from kapitsa_jax.engine import forcing
+from kapitsa_jax.engine.deferral import Deferred
 from kapitsa_jax.engine.embeddings import Embeddings
 from kapitsa_jax.engine.prefill import Prefiller, ScheduledSpan
 from kapitsa_jax.engine.scheduler import Scheduler
@@ -26,6 +27,9 @@ _STALL_STEPS = 4
 # with only one in hand any delay of the host would leave the device idle.
 _QUEUE_SECONDS = 0.007
 _QUEUE_SECONDS_BESIDE_COPIES = 0.025
+# A step's sampler waits this long for its masks, or this share of a step if that is more.
+_MASK_SECONDS = 0.001
+_MASK_STEPS = 0.3
 
 
 @dataclasses.dataclass(eq=False)
@@ -38,7 +42,7 @@ class _InFlight:
     launched: float
     cycle: Cycle | None = None
     ended: float | None = None
-    forced: bool = False  # Its time says nothing about a decode step's.
+    timed: bool = True  # False if its time says nothing about a decode step's.
 
 
 class Batcher:
@@ -57,6 +61,7 @@ class Batcher:
         self._embeddings = Embeddings(device, stats)
         self._prefiller = Prefiller(device.capacity, cache, self._embeddings, stats)
         self._flights: collections.deque[_InFlight] = collections.deque()
+        self._deferred: list[Deferred] = []
         self._decode_next = False
         self._force_next = False
         self._encode_next = True
@@ -69,6 +74,8 @@ class Batcher:
         """Whether `step` has more to do than to poll copies."""
         if self._flights or (self._scheduler.may_admit and self._scheduler.waiting):
             return True
+        if any(deferred.has_work for deferred in self._deferred):
+            return True
         if self._awaits_pixels:
             return False
         return any(
@@ -80,12 +87,17 @@ class Batcher:
         self._keep_progress(sequence)
         self._scheduler.finish(sequence)
 
+    def suspend(self, sequence: Sequence) -> None:
+        self._sample_deferred()
+        self._scheduler.suspend(sequence)
+
     def erase_images(self, tenant: str) -> None:
         self._embeddings.erase(tenant_tag(tenant))
 
     def step(self) -> list[Output]:
         if self._flights and self._flights[0].ended is None and self._flights[0].step.ready():
             self._flights[0].ended = self._clock.monotonic()
+        self._sample_deferred()
         self._scheduler.finish_loads()
         if self._scheduler.admission_is_due:
             while victim := self._scheduler.background_victim():
@@ -103,6 +115,8 @@ class Batcher:
 
     def _lookahead(self) -> int:
         """How many steps may stay unread. A grammar's next mask waits for its last token."""
+        if self._deferred and not self._deferred[-1].late:
+            return 0
         step = self._cache.rates.decode.seconds(1)
         copies = self._cache.copying
         ahead = _QUEUE_SECONDS_BESIDE_COPIES if copies else _QUEUE_SECONDS
@@ -110,6 +124,19 @@ class Batcher:
         if most == 1 or any(flight.pieces or not flight.sequences for flight in self._flights):
             return 1
         return 1 if any(sequence.constraint for sequence in self._scheduler.running) else most
+
+    def _sample_deferred(self) -> None:
+        """A row whose mask is late is sampled in a later step, and its neighbours go on."""
+        for deferred in self._deferred:
+            if on_time := not deferred.late:
+                share = self._cache.rates.decode.seconds(_MASK_STEPS)
+                deferred.wait(self._clock, max(_MASK_SECONDS, share))
+            self._scheduler.may_admit |= deferred.drop_gone()
+            if sampled := deferred.sample():
+                self._flights.append(_InFlight(*sampled, [], deferred.launched, timed=on_time))
+                if on_time:
+                    self.speculator.pacer.launch(self._batch_size(), 0)
+        self._deferred = [deferred for deferred in self._deferred if not deferred.done]
 
     def _keep_progress(self, sequence: Sequence) -> None:
         """Before a prefill is interrupted, computes one more block to leave a checkpoint."""
@@ -133,7 +160,9 @@ class Batcher:
         prompts, replies = [], []
         for sequence in running:
             allocation = sequence.allocation
-            if allocation is None or allocation.table.load or sequence.awaits_mask:
+            if allocation is None or allocation.table.load or allocation.deferred:
+                continue
+            if sequence.awaits_mask and not _can_defer(sequence, allocation):
                 continue
             if allocation.position < sequence.length:
                 prompts.append(sequence)
@@ -205,16 +234,22 @@ class Batcher:
         runs = {s: forcing.next_run(s, rows, self._stats) for s, rows in packed if s.allocation}
         if runs:
             launched, step = self._clock.monotonic(), self._device.force(list(runs.values()))
-            self._flights.append(_InFlight(step, list(runs), [], launched, forced=True))
+            self._flights.append(_InFlight(step, list(runs), [], launched, timed=False))
             self._stats.decode_steps += 1
         return bool(runs)
 
-    def _decode(self, replies: list[Sequence]) -> bool:
-        batch_size = sum(
+    def _batch_size(self) -> int:
+        return sum(
             bool(s.allocation and s.allocation.position >= s.length)
             for s in self._scheduler.running
         )
+
+    def _decode(self, replies: list[Sequence]) -> bool:
+        batch_size = self._batch_size()
         drafts = self.speculator.choose(replies, batch_size)
+        if drafts is not None:  # A cycle needs its masks at once.
+            replies = [sequence for sequence in replies if not sequence.awaits_mask]
+            drafts = self.speculator.choose(replies, batch_size) if replies else None
         if must_wait(replies, drafts):
             return False
         for sequence in replies:
@@ -225,13 +260,17 @@ class Batcher:
         sequences = [sequence for sequence in replies if sequence.allocation]
         if not sequences:
             return False
-        launched, cycle = self._clock.monotonic(), None
-        if drafts is None:
+        launched = self._clock.monotonic()
+        if drafts is not None:
+            step, cycle = self.speculator.launch(sequences, drafts, batch_size)
+            self._flights.append(_InFlight(step, sequences, [], launched, cycle))
+        elif any(sequence.awaits_mask for sequence in sequences):
+            rows = [self._row(sequence) for sequence in sequences]
+            self._deferred.append(Deferred(self._device.forward(rows), sequences, rows, launched))
+        else:
             step = self._device.decode([self._row(sequence) for sequence in sequences])
             self.speculator.pacer.launch(batch_size, 0)
-        else:
-            step, cycle = self.speculator.launch(sequences, drafts, batch_size)
-        self._flights.append(_InFlight(step, sequences, [], launched, cycle))
+            self._flights.append(_InFlight(step, sequences, [], launched))
         self._stats.decode_steps += 1
         return True
 
@@ -268,7 +307,7 @@ class Batcher:
         seconds = self._time(flight)
         if flight.cycle:
             self.speculator.settle(flight.cycle, flight.sequences, results, seconds)
-        elif results and not (flight.pieces or flight.forced):
+        elif results and flight.timed and not flight.pieces:
             self.speculator.pacer.record(len(results), seconds, ())
         for index, (sequence, result) in enumerate(zip(flight.sequences, results, strict=True)):
             sequence.in_flight -= 1
@@ -317,7 +356,7 @@ class Batcher:
     def _time(self, flight: _InFlight) -> float:
         start = max(flight.launched, self._last_end)
         self._last_end = end = self._clock.monotonic() if flight.ended is None else flight.ended
-        if flight.forced or not flight.sequences:
+        if not (flight.timed and flight.sequences):
             return end - start
         if not flight.pieces:
             self._cache.rates.decode.add(1, start, end)
@@ -327,6 +366,11 @@ class Batcher:
         longest = max(spans, key=lambda span: len(span.tokens))
         self._cache.rates.add_prefill(tokens, longest.start, start, end)
         return end - start
+
+
+def _can_defer(sequence: Sequence, allocation: Allocation) -> bool:
+    """Whether its next row is an ordinary one, which is fed the token that was sampled last."""
+    return allocation.position >= allocation.replay_until and not sequence.request.forced
 
 
 def _tokens_left(sequence: Sequence) -> int:

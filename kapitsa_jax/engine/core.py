@@ -134,7 +134,7 @@ class Engine:
         """Takes a running request's slot as a newcomer would. Later steps resume it."""
         sequence = self._scheduler.sequences.get(request_id)
         if sequence and sequence.allocation and not sequence.is_loading:
-            self._scheduler.suspend(sequence)
+            self._batcher.suspend(sequence)
 
     def locate(self, request_id: int) -> StateLocation | None:
         """Where a request's state is on the device; None unless it is running there."""

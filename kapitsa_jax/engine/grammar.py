@@ -23,7 +23,7 @@ DRAFT_MASK_SECONDS = 0.004
 
 
 class Constraint(Protocol):
-    """The state of one reply in its grammar. No call blocks."""
+    """The state of one reply in its grammar. Only `wait` blocks."""
 
     @property
     def mask(self) -> Mask | None:
@@ -31,6 +31,9 @@ class Constraint(Protocol):
 
     @property
     def error(self) -> str | None: ...
+
+    def wait(self, seconds: float) -> None:
+        """Until there is a mask or an error, or at most so long."""
 
     def advance(self, token: int) -> None:
         """Takes the token that was sampled under `mask`, and starts on the next mask."""
@@ -134,6 +137,9 @@ class GrammarConstraint:
     def error(self) -> str | None:
         error = self._next.exception() if self._next.done() else None
         return None if error is None else " ".join(str(error).split())[:300]
+
+    def wait(self, seconds: float) -> None:
+        wait([self._next], seconds)
 
     def advance(self, token: int) -> None:
         self._next.cancel()  # A cycle's tokens come together, and only the last needs a mask.

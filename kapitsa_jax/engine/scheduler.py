@@ -76,6 +76,8 @@ class Scheduler:
 
     def suspend(self, sequence: Sequence) -> bool:
         """Takes only a sequence's slot, so that it can go on where it was. False without room."""
+        if sequence.allocation and sequence.allocation.deferred:
+            return False  # Its state is ahead of its tokens.
         # Background work must not keep pages, since it cannot go on while real work waits for them.
         if sequence.request.background or not self._admission.suspend(sequence):
             return False

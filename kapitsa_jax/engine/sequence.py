@@ -20,6 +20,7 @@ class Allocation:
     position: int  # Tokens that the steps launched so far put into the slot.
     replay_until: int = 0  # Tokens before this position were sampled before a pause.
     drafter_position: int = 0  # The position up to which the drafter has followed.
+    deferred: bool = False  # Its last row has yet to be sampled.
 
     @property
     def room(self) -> int:

@@ -137,6 +137,14 @@ class Step(Protocol):
         """Waits for the step, then gives one result for each span or row, in order."""
 
 
+class Forward(Protocol):
+    def sample(self, masks: Mapping[int, Mask | None]) -> Step:
+        """Launches the sampler for some rows, by index, under these masks in place of their own.
+
+        A row is sampled at most once, before its slot's next step. It gets the bits of `decode`.
+        """
+
+
 class Encoding(Protocol):
     @property
     def done(self) -> bool:
@@ -170,6 +178,9 @@ class Device(Protocol):
 
     def decode(self, rows: Sequence[Row]) -> Step:
         """Launches a decode step."""
+
+    def forward(self, rows: Sequence[Row]) -> Forward:
+        """Launches a decode step but for its sampler. Other calls may come in between."""
 
     def sync_drafter(self, slot: int, tokens: Tokens, pages: Sequence[int], known: int) -> None:
         """Tells the drafter all tokens that a slot was fed. Cycles have followed it to `known`."""

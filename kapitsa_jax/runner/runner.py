@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
-from kapitsa_jax.interface.device import DraftRun, ForcedRun, HostPage, Result, Row, Span
+from kapitsa_jax.interface.device import DraftRun, ForcedRun, HostPage, Mask, Result, Row, Span
 from kapitsa_jax.interface.images import Cells
 from kapitsa_jax.interface.requests import Sampling, Token, Tokens
 from kapitsa_jax.models import shards
@@ -68,6 +68,11 @@ class _Step:
     def results(self) -> list[Result]:
         self.awaited.block_until_ready()
         return self.read()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Forward:
+    sample: Callable[[Mapping[int, Mask | None]], _Step]
 
 
 class Runner:
@@ -169,6 +174,9 @@ class Runner:
         return Encoding(self.encoder.launches(cells, rows), self.costs.flops_per_token)
 
     def decode(self, rows: Sequence[Row], at_least: int = 0) -> _Step:
+        return self.forward(rows, at_least).sample({i: row.mask for i, row in enumerate(rows)})
+
+    def forward(self, rows: Sequence[Row], at_least: int = 0) -> _Forward:
         size = _fit(self.plan.decode_rows, max(len(rows), at_least))
         inputs = np.full((size, programs.DECODE_COLUMNS), (-1, 0, 0, 0), np.int32)
         inputs[: len(rows)] = [
@@ -178,11 +186,7 @@ class Runner:
         self.state, hidden = self.programs["decode", size](
             self.params, self.state, self._sampler.last, inputs, self._page_table(rows)
         )
-        samples = [
-            _SampleRow(r.slot, r.position + 1, mask=r.mask) if r.sample else None for r in rows
-        ]
-        awaited, read = self._sample(hidden, samples)
-        return _Step(awaited, lambda: [Result(token) for token in read()])
+        return _Forward(functools.partial(self._sample_rows, rows, hidden))
 
     def sync_drafter(self, slot: int, tokens: Tokens, pages: Sequence[int], known: int) -> None:
         plan, end, number = self.plan, len(tokens), np.int32(slot)
@@ -354,6 +358,21 @@ class Runner:
             return [tuple(tokens[start:end]) for start, end in itertools.pairwise(ends)]
 
         return read
+
+    def _sample_rows(
+        self, rows: Sequence[Row], hidden: jax.Array, masks: Mapping[int, Mask | None]
+    ) -> _Step:
+        samples = [
+            _SampleRow(r.slot, r.position + 1, mask=masks[i]) if r.sample and i in masks else None
+            for i, r in enumerate(rows)
+        ]
+        awaited, read = self._sample(hidden, samples)
+
+        def results() -> list[Result]:
+            tokens = read()
+            return [Result(tokens[i]) for i in masks]
+
+        return _Step(awaited, results)
 
     def _sample(
         self, hidden: jax.Array, samples: Sequence[_SampleRow | None]

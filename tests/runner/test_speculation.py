@@ -171,6 +171,34 @@ def test_masks_with_drafts_a_pause_and_a_neighbour(opened, sampling, grammar):
     assert repr(drafted) == repr(mixed) == repr(plain)
 
 
+class Late(Parity):
+    """Every third mask comes only once it has been asked for several times."""
+
+    refusals = 0
+
+    def wait(self, seconds):
+        pass
+
+    def _left(self):
+        self.refusals = max(self.refusals - 1, 0)
+        return self.refusals
+
+    def advance(self, token):
+        super().advance(token)
+        self.refusals = 9 * (len(self._ids) % 3 == 0)
+
+
+def test_a_sampler_that_waits_for_masks_gives_the_same_bits(opened, sampling):
+    """The reference is speculation, which has another sampler program."""
+    bound = request(SHORT[:70], sampling, max_tokens=12, grammar="varying")
+    free, runs = request(SHORT[:9], sampling, max_tokens=20), []
+    for drafts, grammars in ((1, Parity), (0, Late)):
+        engine = fresh_engine(opened, drafts=drafts)
+        engine.use_grammars(grammars)
+        runs.append(repr([reply_of(each) for each in engine.run([bound, free]).values()]))
+    assert runs[0] == runs[1]
+
+
 def drafting(engine):
     """Runs the short prompt. Gives its reuse, its reply, and the ring and drafts of each cycle."""
     seen, asked = [], request(SHORT, max_tokens=12)

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import time
+import types
 
 import numpy as np
 
@@ -75,14 +76,25 @@ class Scripted:
         return _Step(self._device.prefill(spans), [self._pick(span) for span in spans])
 
     def decode(self, rows):
+        return _Step(self._device.decode(self._fed(rows)), [self._pick(row) for row in rows])
+
+    def forward(self, rows):
+        forward = self._device.forward(self._fed(rows))
+
+        def sample(masks):
+            picks = [self._pick(dataclasses.replace(rows[i], mask=masks[i])) for i in masks]
+            return _Step(forward.sample(masks), picks)
+
+        return types.SimpleNamespace(sample=sample)
+
+    def _fed(self, rows):
         time.sleep(self._pause)
-        fed = [
+        return [
             dataclasses.replace(row, token=self._replies[row.slot].last)
             if row.token is None
             else row
             for row in rows
         ]
-        return _Step(self._device.decode(fed), [self._pick(row) for row in rows])
 
     def _note(self, span):
         reply = self._replies[span.slot]
