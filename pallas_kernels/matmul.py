@@ -1,7 +1,8 @@
 """Row-invariant matrix products, `x @ weight.T`.
 
-K is walked from first to last in one float32 accumulator, so tile sizes move no bit. Only
-`project_parts` in a decode step splits K, at places that depend on the weight's shape alone.
+K is walked from first to last in one float32 accumulator, so neither tile sizes nor the choice of
+kernel move a bit. Only `project_parts` in a decode step splits K, at places that depend on the
+weight's shape alone.
 
 The kernels take any K and N that are multiples of `GROUP`. A tile may hang over an array's edge,
 where it reads zeros and writes nothing.
@@ -17,10 +18,11 @@ from jax import lax
 from pallas_kernels import activations, matmul_portable, quantised, tiled
 from pallas_kernels.backend import Backend, Op
 from pallas_kernels.epilogues import GROUP, Epilogue, squared_relu
-from pallas_kernels.matmul_narrow import narrow_kernel, narrow_tiles
+from pallas_kernels.matmul_narrow import NARROW_ROWS, narrow_kernel, narrow_tiles, split_of
 from pallas_kernels.matmul_wide import wide_kernel, wide_tiles
 from pallas_kernels.matrices import GateAndUp, Joined, Matrix, is_packed
 from pallas_kernels.metadata import Metadata
+from pallas_kernels.operands import Split
 from pallas_kernels.quantised import Quantised
 from pallas_kernels.tiled import Tiled
 from pallas_kernels.tiles import EXACT, fenced, map_tiles
@@ -66,6 +68,8 @@ def project_parts(x: jax.Array, weight: Matrix, meta: Metadata) -> jax.Array:
     if meta.prefill or not _has_kernel(weight, meta.backend):
         return project(x, weight, meta)[:, None]
     n = weight.shape[0]
+    if len(x) > NARROW_ROWS:
+        return _wide(x, weight, meta, jnp.float32, Epilogue.PLAIN, split_of(weight))
     tiles = narrow_tiles(len(x), weight, n, meta.backend, gated=False, split=True)
     out = narrow_kernel(x, [(weight, tiles)], meta, jnp.float32, Epilogue.PLAIN)
     return out.reshape(len(x), tiles.parts, n)
@@ -117,7 +121,7 @@ def _project(
     gated, backend = epilogue is Epilogue.GATED, meta.backend
     parts = weight.parts if isinstance(weight, Joined) else (weight,)
     kernels = all(_has_kernel(part, backend, gated) for part in parts)
-    if kernels and not meta.prefill:
+    if kernels and not meta.prefill and len(x) <= NARROW_ROWS:
         tiles = [
             (part, narrow_tiles(len(x), part, weight.shape[0], backend, gated=gated, split=False))
             for part in parts
@@ -125,11 +129,26 @@ def _project(
         return narrow_kernel(x, tiles, meta, dtype, epilogue)
     if len(parts) > 1:
         return jnp.concatenate([_project(x, part, meta, dtype, epilogue) for part in parts], axis=1)
+    if kernels:
+        return _wide(x, weight, meta, dtype, epilogue)
     fp8 = activations.wanted(meta)
-    if not kernels:
-        return map_tiles(lambda x: project_tile(x, weight, epilogue, fp8).astype(dtype), meta, x)
-    if not backend.hopper:
-        return matmul_portable.wide_kernel(x, weight, meta, dtype, epilogue)
-    wide = wide_tiles(len(x), weight, gated, backend.cores)
-    given = activations.round_kernel(x, meta) if fp8 and activations.is_fp8(weight) else x
-    return wide_kernel(given, weight, meta, dtype, epilogue, wide)
+    return map_tiles(lambda x: project_tile(x, weight, epilogue, fp8).astype(dtype), meta, x)
+
+
+def _wide(
+    x: jax.Array,
+    weight: Matrix,
+    meta: Metadata,
+    dtype: Any,
+    epilogue: Epilogue,
+    split: Split | None = None,
+) -> jax.Array:
+    if len(x) % NARROW_ROWS and not meta.prefill:
+        raise ValueError(f"A decode step of {len(x)} rows must be padded to {NARROW_ROWS}s.")
+    if not meta.backend.hopper:
+        return matmul_portable.wide_kernel(x, weight, meta, dtype, epilogue, split=split)
+    parts = split.parts if split else 1
+    tiles = wide_tiles(len(x), weight, epilogue is Epilogue.GATED, meta.backend.cores, parts)
+    fp8 = activations.wanted(meta) and activations.is_fp8(weight)
+    given = activations.round_kernel(x, meta) if fp8 else x
+    return wide_kernel(given, weight, meta, dtype, epilogue, tiles, split=split)

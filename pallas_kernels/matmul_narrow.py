@@ -16,9 +16,10 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.epilogues import GROUP, Epilogue, finish_rows
 from pallas_kernels.gpu import Ref, block
 from pallas_kernels.metadata import Metadata
-from pallas_kernels.operands import Band, Operand
+from pallas_kernels.operands import Band, Operand, Split
 from pallas_kernels.tiled import COLUMNS, Tiled
 
+NARROW_ROWS = 128  # The most, since a thread holds a part of each row's sums in registers.
 _DEPTH = 256  # Of the deepest tile. K is split at its multiples.
 _CORES = 132  # An H100's. The split of K must not follow the device at hand.
 _DENSE_ROOM = 72 * 1024  # Of a portable block: three fit on an H100's core, and two on an A100's.
@@ -33,6 +34,18 @@ class NarrowTiles:
     in_warps: bool = False  # See `stream_product`.
 
 
+def split_of(weight: Operand) -> Split:
+    """Enough parts to give every core a band of the weight."""
+    (n, k), parts = weight.shape, 1
+    if isinstance(weight, Tiled):  # Two or three blocks a core; more slow `add_norm`.
+        parts = min(8, max(1, 5 * _CORES * GROUP // (2 * n)))
+    else:
+        while parts * n // GROUP < 128:
+            parts *= 2
+    length = min(k, pl.cdiv(k, parts * _DEPTH) * _DEPTH)
+    return Split(pl.cdiv(k, length), length)
+
+
 def narrow_tiles(
     rows: int, weight: Operand, n: int, backend: Backend, *, gated: bool, split: bool
 ) -> NarrowTiles:
@@ -40,14 +53,8 @@ def narrow_tiles(
 
     `n` counts the rows of all the weights that share the kernel.
     """
-    k, parts, height = weight.shape[1], 1, 2 * GROUP if gated else GROUP
-    if split and isinstance(weight, Tiled):  # Two or three blocks a core; more slow `add_norm`.
-        parts = min(8, max(1, 5 * _CORES * GROUP // (2 * n)))
-    elif split:
-        while parts * n // GROUP < 128:
-            parts *= 2
-    length = min(k, pl.cdiv(k, parts * _DEPTH) * _DEPTH)
-    parts = pl.cdiv(k, length)
+    k, height = weight.shape[1], 2 * GROUP if gated else GROUP
+    parts, length = split_of(weight) if split else (1, k)
     if not backend.hopper:  # Unpacking needs several blocks on a core, and a dense weight does not.
         room = matmul_portable.PAIRED if isinstance(weight, Tiled) else _DENSE_ROOM
         depth, stages = matmul_portable.depth_and_stages(room, weight, height, rows)

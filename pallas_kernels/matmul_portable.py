@@ -17,7 +17,7 @@ from pallas_kernels.epilogues import GROUP, Epilogue, finish_rows
 from pallas_kernels.gpu import Ref, block
 from pallas_kernels.jax_internals import PORTABLE_SHARED_BYTES
 from pallas_kernels.metadata import Metadata
-from pallas_kernels.operands import Band, Operand
+from pallas_kernels.operands import Band, Operand, Split
 from pallas_kernels.tiled import COLUMNS, Tiled
 
 # Room for a block's stages.
@@ -72,14 +72,17 @@ def wide_kernel(
     dtype: Any,
     epilogue: Epilogue,
     owner: jax.Array | None = None,
+    split: Split | None = None,
 ) -> jax.Array:
-    """For many rows, with a block for each tile. With `owner`, as `matmul_wide.wide_kernel`."""
+    """For many rows, with a block for each tile. Otherwise as `matmul_wide.wide_kernel`."""
     (rows, k), n, backend = x.shape, weight.shape[-2], meta.backend
+    parts, length = split or (1, k)
+    columns = n // 2 if epilogue is Epilogue.GATED else n
     height = min(n, 2 * GROUP)
     across, tile_rows = pl.cdiv(n, height), 128
     plan = functools.partial(depth_and_stages, ALONE, weight, height)
     cramped = plan(tile_rows)[1] < 2
-    if cramped or across * rows // tile_rows < backend.cores:
+    if cramped or parts * across * rows // tile_rows < backend.cores:
         tile_rows //= 2
     depth, stages = plan(tile_rows)
     per_owner = rows if owner is None else rows // len(owner)
@@ -92,22 +95,26 @@ def wide_kernel(
         @pl.when(i * tile_rows < live[0])
         def _() -> None:
             matrix = owners[0][gpu.div(i * tile_rows, per_owner)] if owners else None
-            own, steps = Band(weight, j, height, matrix), (0, pl.cdiv(k, depth))
+            part, count = lax.axis_index("part") if split else 0, pl.cdiv(length, depth)
+            own, steps = Band(weight, j, height, matrix), (part * count, count)
             total = finish_rows(product(own, x, i * tile_rows, steps, ws, xs, backend), epilogue)
             for top in range(0, len(total), GROUP):
 
-                @pl.when(j * len(total) + top < out.shape[1])
+                @pl.when(j * len(total) + top < columns)
                 def _(top: int = top) -> None:
-                    place = out.at[block(i, tile_rows), pl.ds(j * len(total) + top, GROUP)]
+                    left = part * columns + j * len(total) + top
+                    place = out.at[block(i, tile_rows), pl.ds(left, GROUP)]
                     write_transposed(place, total[top : top + GROUP])
 
     scratch = {
         "xs": gpu.operand((stages, tile_rows, depth)),
         "ws": operands.buffer(weight, stages, height, depth),
     }
-    out = jax.ShapeDtypeStruct((rows, n // 2 if epilogue is Epilogue.GATED else n), dtype)
+    out = jax.ShapeDtypeStruct((rows, parts * columns), dtype)
     grid = {"band": rows // (band * tile_rows), "across": across, "down": band}
+    grid = {"part": parts} | grid if split else grid
     name = f"wide_{n}x{k}"
     kernel = gpu.launch(matmul, backend, out, grid, scratch, name=name, auto_barriers=False)
     given = meta.live, operands.in_order(x, weight), weight
-    return kernel(given if owner is None else (*given, owner))
+    result = kernel(given if owner is None else (*given, owner))
+    return result.reshape(rows, parts, n) if split else result

@@ -15,7 +15,7 @@ from pallas_kernels.activations import Rounded
 from pallas_kernels.epilogues import GROUP, Epilogue, finish_rows, squared_relu
 from pallas_kernels.gpu import Ref, block
 from pallas_kernels.metadata import Metadata
-from pallas_kernels.operands import Band, Operand
+from pallas_kernels.operands import Band, Operand, Split
 from pallas_kernels.tiled import COLUMNS, ROWS, Tiled
 
 
@@ -41,13 +41,13 @@ _WIDE = {
 _WIDE_TILED = {WideTiles(128, 256): 1.0, WideTiles(128, 128): 0.85}
 
 
-def wide_tiles(rows: int, weight: Operand, gated: bool, cores: int) -> WideTiles:
+def wide_tiles(rows: int, weight: Operand, gated: bool, cores: int, parts: int = 1) -> WideTiles:
     """The tiles that finish soonest, counting the cores that idle in the last wave."""
     n, tiled = weight.shape[0], isinstance(weight, Tiled)
     rates = _WIDE_TILED if tiled else _WIDE
 
     def time(tiles: WideTiles) -> float:
-        waves = pl.cdiv((rows // tiles.rows) * pl.cdiv(n, tiles.columns), cores)
+        waves = pl.cdiv(parts * (rows // tiles.rows) * pl.cdiv(n, tiles.columns), cores)
         return waves * tiles.rows * tiles.columns / rates[tiles]
 
     def fits(tiles: WideTiles) -> bool:
@@ -65,10 +65,12 @@ def wide_kernel(
     epilogue: Epilogue,
     tiles: WideTiles,
     owner: jax.Array | None = None,
+    split: Split | None = None,
 ) -> jax.Array:
     """For many rows: persistent blocks, each one warpgroup that loads and two that compute.
 
     With `owner`, the weight is a stack, and tile `i` of rows is multiplied by `weight[owner[i]]`.
+    With `split`, the result is [rows, parts, n].
     Only the left operand can come from registers, so a `Tiled` weight's product is transposed.
     A `Rounded` input takes an FP8 weight as it is, and scales the sum of each unit's columns.
     """
@@ -77,7 +79,8 @@ def wide_kernel(
     (rows, k), n = values.shape, weight.shape[-2]
     gated, tiled = epilogue is Epilogue.GATED, isinstance(weight, Tiled)
     depth, half = (COLUMNS, tiles.columns // 2) if tiled else (64, tiles.rows // 2)
-    steps, across, cores = pl.cdiv(k, depth), pl.cdiv(n, tiles.columns), meta.backend.cores
+    (parts, length), bands = split or (1, k), pl.cdiv(n, tiles.columns)
+    steps, across, cores = pl.cdiv(length, depth), parts * bands, meta.backend.cores
     piece = math.gcd(tiles.columns, 64)  # Columns that are stored at a time.
     out_columns = tiles.columns // 2 if gated else tiles.columns
     exits = 1 if tiled else 2  # Stores that a warpgroup may have in flight.
@@ -98,19 +101,22 @@ def wide_kernel(
         down = gpu.div(live[0] + (tiles.rows - 1), tiles.rows)
         turns = gpu.div(down * across + (cores - 1) - core, cores)
 
-        def place(turn: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def place(turn: jax.Array) -> tuple[jax.Array, jax.Array, Any]:
+            """The tile of rows, that of columns, and the part of K."""
             index = turn * cores + core
             top = gpu.div(index, band * across) * band
             height, within = jnp.minimum(down - top, band), gpu.rem(index, band * across)
-            return top + gpu.rem(within, height), gpu.div(within, height)
+            i, j = top + gpu.rem(within, height), gpu.div(within, height)
+            return (i, gpu.rem(j, bands), gpu.div(j, bands)) if split else (i, j, 0)
 
         def load(turn: jax.Array) -> None:
-            i, j = place(turn)
+            i, j, part = place(turn)
             columns = Band(weight, j, tiles.columns, owners[0][i] if owners else None)
 
             @pl.loop(0, steps)
             def _(step: jax.Array) -> None:
                 stage = hopper.await_stage(empty, turn * steps + step, stages)
+                step = part * steps + step if split else step
                 for source, to in (
                     (x.at[block(i, tiles.rows), block(step, depth)], xs),
                     (columns.tile(step, depth), ws),
@@ -160,7 +166,7 @@ def wide_kernel(
             mine = inputs.scales.at[block(place(turn)[0], tiles.rows)]
             return total * gpu.per_column(gpu.read(mine, gpu.WGMMA.reduce(0)), total)
 
-        def send(count: int, value: jax.Array, top: jax.Array, left: jax.Array) -> None:
+        def send(count: int, value: jax.Array, top: jax.Array, part: Any, left: jax.Array) -> None:
             staged = outs.at[warpgroup, count % exits]
             plgpu.wait_smem_to_gmem(min(count, exits - 1), wait_read_only=True)
             if tiled:
@@ -168,10 +174,11 @@ def wide_kernel(
             else:
                 staged[...] = value.astype(dtype)
             plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(staged, out.at[pl.ds(top, 64), pl.ds(left, piece)])
+            here = (part, pl.ds(left, piece)) if split else (pl.ds(left, piece),)
+            plgpu.copy_smem_to_gmem(staged, out.at[pl.ds(top, 64), *here])
 
         def compute_dense(turn: jax.Array) -> None:
-            i, j = place(turn)
+            i, j, part = place(turn)
             total = product(turn, None)
             pieces = [(r, c) for r in range(0, half, 64) for c in range(0, out_columns, piece)]
             for count, (r, c) in enumerate(pieces):
@@ -182,10 +189,10 @@ def wide_kernel(
                     value = total[r : r + 64, c : c + piece]
                 if epilogue is Epilogue.SQUARED:
                     value = squared_relu(value)
-                send(count, value, i * tiles.rows + warpgroup * half + r, j * out_columns + c)
+                send(count, value, i * tiles.rows + warpgroup * half + r, part, j * out_columns + c)
 
         def compute_tiled(turn: jax.Array) -> None:
-            i, j = place(turn)
+            i, j, part = place(turn)
             own = Band(weight, 2 * j + warpgroup, half, owners[0][i] if owners else None)
             factors = own.factors()
             total = product_fp8(turn, own) if rounded else product(turn, own)
@@ -193,7 +200,7 @@ def wide_kernel(
             for c in range(0, len(total), piece):
                 for r in range(0, tiles.rows, 64):
                     value = total[c : c + piece, r : r + 64]
-                    send(0, value, i * tiles.rows + r, own.index * len(total) + c)
+                    send(0, value, i * tiles.rows + r, part, own.index * len(total) + c)
 
         @pl.when(warpgroup == 2)
         def _() -> None:
@@ -214,7 +221,7 @@ def wide_kernel(
         "full": plgpu.Barrier(num_arrivals=2, num_barriers=stages),
         "empty": plgpu.Barrier(num_arrivals=2, num_barriers=stages),
     }
-    out = jax.ShapeDtypeStruct((rows, n // 2 if gated else n), dtype)
+    out = jax.ShapeDtypeStruct((rows, parts, n) if split else (rows, n // 2 if gated else n), dtype)
     kernel = gpu.launch(matmul, meta.backend, out, {"core": cores}, scratch, 3, f"wide_{n}x{k}")
     given = meta.live, x if rounded else values, weight
     return kernel(given if owner is None else (*given, owner))

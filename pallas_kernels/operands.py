@@ -5,7 +5,7 @@ A weight is a matrix or a stack. Inside a kernel its arrays are references.
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,13 @@ from pallas_kernels.tiled import COLUMNS, ROWS, Tiled
 type Operand = jax.Array | Tiled
 
 _PIECE = 64  # Rows of an input that `mma` takes at a time.
+
+
+class Split(NamedTuple):
+    """K in parts that are summed apart. The last may hang over the edge."""
+
+    parts: int
+    length: int
 
 
 def tile_bytes(weight: Operand, height: int, depth: int) -> int:

@@ -99,6 +99,15 @@ def project_and_add_norm(backend, prefill, width, inner):
     return added[:live], normed[:live]
 
 
+@case(dense=(None,), int4=("int4",))
+def project_parts_wide(backend, layout):
+    """A decode step of many rows. The last part of K and the last tile hang over the edge."""
+    meta, x = Metadata(ints(130), backend), activations(0, 256, 130, 320)
+    weight = quantised(layout, 1, 192, 320)[0] if layout else normal(1, 192, 320, scale=0.05)
+    weight = matmul.prepare(lax.optimization_barrier(weight), backend)
+    return matmul.project_parts(x, weight, meta)[:130].sum(axis=1)
+
+
 def project_quantised(backend, prefill, layout, how):
     """K ends inside a unit, and the wide kernel's last tile hangs over the edge."""
     meta, height, live = step(backend, prefill)

@@ -50,7 +50,7 @@ def test_rows_of_different_forms_are_joined_and_unpacked_in_blocks(monkeypatch):
 
 
 def product(backend, function, x, weight, rows):
-    meta = (Prefill if rows >= 256 else Metadata)(np.array([len(x)], np.int32), backend)
+    meta = (Metadata if rows % 256 else Prefill)(np.array([len(x)], np.int32), backend)
     x = np.pad(x, ((0, rows - len(x)), (0, 0)), constant_values=np.nan).astype(jnp.bfloat16)
     return np.asarray(jax.jit(function)(x, weight, meta), np.float32)[: meta.live[0]]
 
@@ -68,17 +68,19 @@ def test_every_kernel_sees_a_weight_rounded_once(backend, layout):
 
 @needs_gpu
 @each_backend
-@pytest.mark.parametrize("sizes", [(8, 32, 128), (256, 2048)], ids=["decode", "prefill"])
+@pytest.mark.parametrize("sizes", [(8, 32, 128, 384), (256, 2048)], ids=["decode", "prefill"])
 @pytest.mark.parametrize(
     ("layout", "function", "n", "k"),
     [
         ("int4", matmul.project_gated, 8704, 5120),
         ("nvfp4", matmul.project_parts, 5120, 6144),
         ("fp8_block", matmul.project, 8192, 5120),
+        (None, matmul.project_parts, 2560, 9216),
     ],
 )
 def test_a_row_keeps_its_bits_in_steps_of_any_size(backend, layout, function, n, k, sizes):
-    rng, (weight, values) = np.random.default_rng(0), weights.quantised(layout, 2, n, k)
+    rng, (weight, values) = np.random.default_rng(0), weights.quantised(layout or "int8", 2, n, k)
+    weight = weight if layout else values.astype(jnp.bfloat16)
     if function is matmul.project:  # As a recurrent layer's gates, which are never quantised.
         gates = rng.normal(size=(128, k)).astype(jnp.bfloat16)
         weight, values = (

@@ -16,12 +16,12 @@ from kapitsa_jax.models.tensor import Tensor
 from pallas_kernels import GRID, matmul, matrices, norm, ring
 from pallas_kernels.backend import Op
 from pallas_kernels.collectives import logits
+from pallas_kernels.matmul_narrow import NARROW_ROWS
 from pallas_kernels.matrices import Matrix
 from pallas_kernels.metadata import MAX_RUN, Metadata
 from pallas_kernels.tiles import map_tiles
 
 DEFAULT_WINDOW = 4096  # What full attention sees when no config names a window.
-_NARROW_ROWS = 128
 
 add_norm = jax.jit(norm.add_norm, static_argnums=4)
 
@@ -55,8 +55,8 @@ class _PrefillRows(Metadata):
 def row_metadata(inputs: DraftInputs, length: int) -> Metadata:
     """`length` rows for each sequence. `project` gives a row the same bits whatever the length."""
     live, backend = inputs.live * length, inputs.backend
-    if backend.gpu_kernels and len(inputs.slot) * length > _NARROW_ROWS:
-        return _PrefillRows(live, backend)
+    if backend.gpu_kernels and len(inputs.slot) * length > NARROW_ROWS:
+        return _PrefillRows(live, dataclasses.replace(backend, fp8_activations=False))
     return Metadata(live, dataclasses.replace(backend, decode_tile=MAX_RUN))
 
 
