@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from kapitsa_jax.errors import RequestError
@@ -18,6 +18,7 @@ type Schema = Mapping[str, Any]
 # Stands in a message's content for each of its images. It is half a surrogate pair, which no valid
 # text holds.
 IMAGE = "\ud803"
+_SLICE_CHARACTERS = 1 << 18
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +29,15 @@ class ImageFile:
 
     @functools.cached_property
     def digest(self) -> bytes:
-        return hashlib.sha256(self.data.encode()).digest()
+        digest = hashlib.sha256()
+        for piece in self.pieces():
+            digest.update(piece.encode())
+        return digest.digest()
+
+    def pieces(self) -> Iterator[str]:
+        """The data in slices, since a call over all of it would hold up every other thread."""
+        for start in range(0, len(self.data), _SLICE_CHARACTERS):
+            yield self.data[start : start + _SLICE_CHARACTERS]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,6 +19,7 @@ MAX_PIXELS = 8192 * 8192
 MAX_RATIO = 200  # Of the sides. transformers refuses more too.
 _STRIP_PIXELS = 1 << 20
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_NO_DIGITS = bytes(b for b in range(128) if not (chr(b).isalnum() or b in b"+/-_"))
 
 # Pillow warns only of sizes that we refuse anyway.
 warnings.filterwarnings("ignore", category=PIL.Image.DecompressionBombWarning)
@@ -48,12 +49,11 @@ def _opened(file: ImageFile) -> Iterator[PIL.Image.Image]:
 
     too_large = f"has more than {MAX_PIXELS:,} pixels"
     try:
-        # This takes both alphabets, line breaks and missing padding.
-        data = base64.urlsafe_b64decode(file.data + "==")
+        data = _decoded(file)
     except ValueError:
         raise refusal("is not valid base64") from None
     try:
-        image = PIL.Image.open(io.BytesIO(data), formats=_FORMATS)
+        image = PIL.Image.open(data, formats=_FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise refusal(f"{too_large}: it is {image.width} x {image.height}")
         if max(image.size) > MAX_RATIO * min(image.size):
@@ -67,6 +67,22 @@ def _opened(file: ImageFile) -> Iterator[PIL.Image.Image]:
         raise refusal("is no PNG, JPEG, WebP or GIF, or its header is damaged") from None
     except Exception as error:  # Pillow's decoders raise many kinds.
         raise refusal(f"is damaged: {str(error)[:100]}") from None
+
+
+def _decoded(file: ImageFile) -> io.BytesIO:
+    """Takes both alphabets of base64, line breaks and missing padding."""
+    data, rest = io.BytesIO(), b""
+    for piece in file.pieces():
+        digits, padding, _ = piece.encode("ascii").partition(b"=")
+        rest += digits.translate(None, _NO_DIGITS)
+        whole = len(rest) // 4 * 4
+        data.write(base64.urlsafe_b64decode(rest[:whole]))
+        rest = rest[whole:]
+        if padding:
+            break
+    data.write(base64.urlsafe_b64decode(rest + b"=="))
+    data.seek(0)
+    return data
 
 
 def _upright(image: PIL.Image.Image) -> PIL.Image.Image:

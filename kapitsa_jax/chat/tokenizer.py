@@ -33,6 +33,7 @@ _SHIELD = str(10**23 + secrets.randbelow(9 * 10**23))
 _ENTRY_BYTES = 256
 _CACHE_BYTES = 64 << 20
 _SLICE_CHARACTERS = 1 << 17
+_CHARACTERS_PER_TOKEN = 8  # Twice what prose has.
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 
@@ -77,6 +78,11 @@ class Tokenizer:
         """What the tokenizer puts before a text, such as BOS."""
         return self._frame[0]
 
+    @property
+    def most_characters(self) -> int:
+        """A longer text is refused unread."""
+        return self.limit * _CHARACTERS_PER_TOKEN
+
     def limit_cache(self, size: int) -> None:
         """From now on keeps only so many bytes of recent texts and their tokens."""
         # Values are tokens and the entry's bytes. Keys have the salt, so tenants share no timing.
@@ -103,14 +109,17 @@ class Tokenizer:
 
     def shield(self, text: str) -> str:
         """Keeps every control token in `text` as text."""
+        self._check_length(text)
         return _shield(self._control_pattern, text)
 
     def shield_turns(self, text: str) -> str:
         """Keeps special tokens as text, but not tags such as `<think>`."""
+        self._check_length(text)
         return _shield(self._special_pattern, text)
 
     def encode(self, text: str, salt: str = "") -> Tokens:
         """Tokenises only the segments that no recent text with this salt had."""
+        self._check_length(text)
         starts = [0, *self._segment_starts(text, len(text))]
         segments, room = [], self.limit
         for start, end in itertools.pairwise([*starts, len(text)]):
@@ -191,6 +200,11 @@ class Tokenizer:
                 with self._cache_lock:
                     self._cache[salt, text] = tokens, size
         return tokens
+
+    def _check_length(self, text: str) -> None:
+        if len(text) > self.most_characters:
+            message = f"prompt is too long: over {self.most_characters} characters"
+            raise RequestError(message, "context_length_exceeded")
 
     def _spend(self, room: int, count: int) -> int:
         if count > room:

@@ -9,7 +9,6 @@ from kapitsa_jax.protocols import anthropic_messages, openai_common
 from kapitsa_jax.protocols.errors import ApiError
 from kapitsa_jax.server import access, api, status, tenants
 from kapitsa_jax.server.accounts import check_room, count
-from kapitsa_jax.server.bodies import MAX_BODY_BYTES
 from kapitsa_jax.server.context import STATE, ServerState, tenant_of
 from kapitsa_jax.server.errors import as_api_error
 from kapitsa_jax.server.keys import short_name
@@ -21,7 +20,7 @@ _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _SOON, 503: _SOON}
 
 
 def create_app(state: ServerState) -> web.Application:
-    app = web.Application(middlewares=[_record, _errors, _guard], client_max_size=MAX_BODY_BYTES)
+    app = web.Application(middlewares=[_record, _errors, _guard])
     app[STATE] = state
     app.on_response_prepare.append(_add_headers)
     app.add_routes([*status.routes, *tenants.routes, *api.routes])

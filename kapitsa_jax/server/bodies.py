@@ -1,11 +1,12 @@
 """Reads a request's body, within limits that keep its parsing from stalling other requests.
 
-The JSON parser holds the interpreter until it is done, so a thread alone would not help: what a
-body holds is counted first, a slice at a time.
+A call that parses or copies a text holds the interpreter until it is done, so a thread alone would
+not help, and 30 MB of memory that a virtual machine has never touched take 100 ms to fill. So a
+large body is counted and parsed a slice at a time, and too much text is refused before it is whole.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -13,8 +14,9 @@ from aiohttp import web
 
 from kapitsa_jax.chat.cancellation import check_cancelled
 from kapitsa_jax.chat.json_text import parse_json
-from kapitsa_jax.protocols.errors import ApiError
-from kapitsa_jax.server.context import STATE
+from kapitsa_jax.protocols.errors import TOO_LONG, ApiError
+from kapitsa_jax.server.context import STATE, generator_of
+from kapitsa_jax.server.sliced_json import parse_sliced
 from kapitsa_jax.server.threads import in_thread
 
 MAX_BODY_BYTES = 32 << 20
@@ -24,9 +26,12 @@ _LIMITS = (
     ("fields", b":", 125_000),
     ("values", b",", 1_100_000),
 )
+_FILE_FIELDS = ("data", "file_data", "url", "image_url")  # Those that take base64.
+_BATCH_FIELD = "prompt"
 _SLICE_BYTES = 64 << 10
 _INLINE_BYTES = 16 << 10
 _HUGE_BYTES = 1 << 20
+_WHOLE_BYTES = 2 << 20  # No limit on text is lower, and parsing in one call is quicker.
 _HUGE_THREAD = ThreadPoolExecutor(1, "body")  # One, so that the pauses of several do not add up.
 
 
@@ -35,11 +40,29 @@ async def read_body[T](request: web.Request, parse: Callable[[dict[str, Any]], T
     data = await _read_bytes(request)
     if len(data) <= _INLINE_BYTES:
         return parse(_as_object(data))
-    threads = _HUGE_THREAD if len(data) > _HUGE_BYTES else None
-    return await in_thread(lambda: parse(_as_object(data)), on=threads)
+    threads, limit = _HUGE_THREAD if len(data) > _HUGE_BYTES else None, None
+    if len(data) > _WHOLE_BYTES:
+        limit = _TextLimit(generator_of(request).model.tokenizer.most_characters)
+    return await in_thread(lambda: parse(_as_object(data, limit)), on=threads)
 
 
-def check_counts(data: bytes) -> None:
+class _TextLimit:
+    """A body's strings share it, except that each of a batch has its own and files have none."""
+
+    def __init__(self, most: int) -> None:
+        self._most, self._total = most, 0
+
+    def check(self, field: str, pieces: Sequence[str]) -> None:
+        if field in _FILE_FIELDS and all(p.isascii() and " " not in p for p in pieces):
+            return
+        length = sum(map(len, pieces))
+        if field != _BATCH_FIELD:
+            length = self._total = self._total + length
+        if length > self._most:
+            raise ApiError(400, f"prompt is too long: over {self._most} characters", TOO_LONG)
+
+
+def check_counts(data: bytes | bytearray) -> None:
     totals, in_string, escape = [0] * len(_LIMITS), 0, b""
     for start in range(0, len(data), _SLICE_BYTES):
         check_cancelled()
@@ -54,10 +77,10 @@ def check_counts(data: bytes) -> None:
                 raise ApiError(400, f"The body has more than {most:,} {name}.")
 
 
-def _as_object(data: bytes) -> dict[str, Any]:
+def _as_object(data: bytearray, limit: _TextLimit | None = None) -> dict[str, Any]:
     check_counts(data)
     try:
-        value = parse_json(data.decode("utf-8-sig"))
+        value = parse_sliced(data, limit.check) if limit else parse_json(data.decode("utf-8-sig"))
     except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from error
     if not isinstance(value, dict):
@@ -65,16 +88,19 @@ def _as_object(data: bytes) -> dict[str, Any]:
     return value
 
 
-async def _read_bytes(request: web.Request) -> bytes:
+async def _read_bytes(request: web.Request) -> bytearray:
     too_large = ApiError(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.")
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise too_large
+    data = bytearray()  # `request.read` would copy it whole, and inflate 32 MiB in one call.
     try:
         async with asyncio.timeout(request.app[STATE].options.stall_seconds):
-            return await request.read()
-    except web.HTTPRequestEntityTooLarge:
-        raise too_large from None
+            async for chunk in request.content.iter_any():
+                if len(data) + len(chunk) > MAX_BODY_BYTES:
+                    raise too_large
+                data += chunk
     except web.RequestPayloadError:
         raise ApiError(400, "The body is not encoded as its headers say.") from None
     except TimeoutError:
         raise ApiError(408, "The body did not arrive in time.") from None
+    return data

@@ -1,6 +1,7 @@
 """From files to cells: against transformers, in the forms that people save, and broken."""
 
 import base64
+import hashlib
 import json
 
 import hypothesis
@@ -162,12 +163,17 @@ def test_sixteen_bits_are_scaled_and_not_clipped():
     assert (seen(PIL.Image.fromarray(grey.astype(np.uint16) * 257)) == grey[..., None]).all()
 
 
-def test_base64_as_tools_write_it():
+@pytest.mark.parametrize("piece", [7, 1 << 18])
+def test_base64_as_tools_write_it(monkeypatch, piece):
+    monkeypatch.setattr("kapitsa_jax.chat.conversation._SLICE_CHARACTERS", piece)
     data = saved(UPRIGHT) + b"\0"
     data += b"\0" * (len(data) % 3 == 0)
     wrapped = base64.encodebytes(data).decode()
     for text in (wrapped, wrapped.replace("\n", "\r\n"), base64.urlsafe_b64encode(data).decode()):
-        assert pixels.measure(ImageFile(text.rstrip("=\r\n"), "")) == UPRIGHT.size
+        for file in (ImageFile(text, ""), ImageFile(text.rstrip("=\r\n"), "")):
+            assert pixels._decoded(file).read() == data
+            assert file.digest == hashlib.sha256(file.data.encode()).digest()
+            assert pixels.measure(file) == UPRIGHT.size
 
 
 @pytest.mark.parametrize(

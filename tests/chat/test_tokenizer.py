@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kapitsa_jax.chat.tokenizer import Detokenizer, Tokenizer
+from kapitsa_jax.errors import RequestError
 from tests.chat.samples import TAGS, preset_model, write_text_files
 
 CONTROL = ["<|im_start|>", "<|im_end|>", *TAGS]
@@ -107,3 +108,11 @@ def test_ids_beyond_a_presets_tokenizer_decode_to_nothing():
     detokenizer = Detokenizer(tokenizer)
     assert [detokenizer.feed(id) for id in (104, 511, 248000, 105)] == ["h", "", "", "i"]
     assert tokenizer.decode([104, 511, 105]) == "hi"
+
+
+@pytest.mark.parametrize("method", ["encode", "shield", "shield_turns"])
+def test_a_text_is_refused_by_its_length_alone(method):
+    tokenizer = Tokenizer(sentencepiece_like())
+    tokenizer.limit = 10
+    with pytest.raises(RequestError, match="too long: over 80 characters"):
+        getattr(tokenizer, method)("e" * 81)

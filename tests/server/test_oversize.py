@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import random
 import threading
 import time
 from pathlib import Path
@@ -39,6 +40,15 @@ def blocks(count):
     return repeated(opening, '{"type":"text","text":"a"}', count, "]}]}")
 
 
+def chat(content):
+    message = {"role": "user", "content": content}
+    return json.dumps({"messages": [message], "max_tokens": 1}, ensure_ascii=False).encode()
+
+
+def parts(text, count):
+    return chat([{"type": "text", "text": text}] * count)
+
+
 OVERSIZE = {
     "messages": (CHAT, lambda: repeated('{"messages":[', USER, 900_000, "]}"), "objects"),
     "items": ("/v1/responses", lambda: repeated('{"input":[', USER, 900_000, "]}"), "objects"),
@@ -49,6 +59,10 @@ OVERSIZE = {
     "fewer ids": (TEXT, lambda: repeated('{"prompt":[', "1", 1_090_000, "]}"), "too long"),
     "digits": (TEXT, lambda: repeated('{"prompt":[', "1" * 4000, 7000, "]}"), "not valid JSON"),
     "text": (CHAT, lambda: {"messages": [{"role": "user", "content": "a, " * 10**7}]}, "too long"),
+    "less text": (CHAT, lambda: chat("a, " * 690_000 + "😀"), "262144 tokens"),
+    "wide text": (CHAT, lambda: chat("a, " * 10**7 + "😀"), "2097152 characters"),
+    "wide parts": (CHAT, lambda: parts("a, " * 10**4 + "😀", 1000), "2097152 characters"),
+    "ignored text": (TEXT, lambda: {"prompt": "a", "user": "a" * 2**22}, "2097152 characters"),
     "echo": (TEXT, lambda: {"prompt": [7] * 40_000, "echo": True, "logprobs": 5, "n": 16}, "echo"),
 }
 if FULL:  # As many as a body may have, which the template then takes seconds to render.
@@ -120,6 +134,13 @@ def test_an_oversize_request_is_refused_while_a_stream_goes_on(large, kind):
     print(kind, max(pauses))
     assert status == 400 and cause in answer["error"]["message"]
     assert max(pauses) <= 0.25
+
+
+def test_an_image_is_not_counted_as_text(large):
+    noise = random.Random(0).randbytes(1024 * 1024 * 3)
+    url = data_url(saved(PIL.Image.frombytes("RGB", (1024, 1024), noise), compress_level=0))
+    assert len(url) > 4 << 20
+    assert large.send("/tokenize", chat([{"type": "image_url", "image_url": url}]))[0] == 200
 
 
 TEXTS = st.text('"\\{[:,a', max_size=6)

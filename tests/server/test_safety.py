@@ -1,6 +1,7 @@
 """Keys, origins, limits, and clients that misbehave."""
 
 import contextlib
+import gzip
 import hashlib
 import http.client
 import json
@@ -156,9 +157,14 @@ def test_a_huge_body_is_refused_before_it_is_sent(server):
     assert connection.getresponse().status == 413
 
 
+def test_a_body_that_inflates_past_the_limit_is_refused(server):
+    body = gzip.compress(b" " * (33 << 20), 1)
+    assert server.send(CHAT, body, {"Content-Encoding": "gzip"})[0] == 413
+
+
 def test_a_huge_text_is_not_tokenised_to_its_end(server):
     status, answer = server.send(
-        CHAT, {"messages": [{"role": "user", "content": "a 1 " * 3_000_000}]}
+        CHAT, {"messages": [{"role": "user", "content": "a 1 " * 500_000}]}
     )
     assert (status, answer["error"]["message"]) == (400, "prompt is too long: over 262144 tokens")
 
