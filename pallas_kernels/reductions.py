@@ -9,11 +9,19 @@ import numpy as np
 from jax import lax
 
 _BLOCK = 128
+_GROUP = 16
+_WORST = np.uint32(0xFFFFFFFF)  # Past every rank.
+
+# For each row, the rank and the id of the last token that is kept.
+type Cut = tuple[jax.Array, jax.Array]
 
 
-def exact_sum(x: jax.Array) -> jax.Array:
-    """Sums rows of values from 0 to 1 in fixed point, in limbs that cannot overflow."""
-    bits = 32 - x.shape[1].bit_length()
+def exact_sum(x: jax.Array, size: int | None = None) -> jax.Array:
+    """Sums rows of values from 0 to 1 in fixed point, in limbs that cannot overflow.
+
+    With `size`, it gives the bits that it would if zeros made the rows that long.
+    """
+    bits = 32 - (size or x.shape[1]).bit_length()
     total = jnp.zeros((len(x), 1), jnp.float32)
     for limb in (1, 2, 3):
         x *= 2.0**bits
@@ -24,24 +32,48 @@ def exact_sum(x: jax.Array) -> jax.Array:
     return lax.optimization_barrier(total)
 
 
-def top_mask(rank: jax.Array, weight: jax.Array | None, wanted: jax.Array) -> jax.Array:
-    """Marks the fewest tokens, taken in order of rank and then id, whose weights reach `wanted`.
+def top_cut(rank: jax.Array, weight: jax.Array, wanted: jax.Array) -> Cut:
+    """The fewest tokens, taken in order of rank and then id, whose weights reach `wanted`.
 
-    All are uint32. Without weights, each token counts 1. A row that wants 0 keeps every token.
+    All are uint32. A row that wants 0 keeps every token.
+    """
+    edge = _edge(rank, weight, wanted)
+    missing = wanted - jnp.where(rank < edge, weight, 0).sum(axis=1, keepdims=True)
+    last = _reach(jnp.where(rank == edge, weight, 0), missing)
+    return jnp.where(wanted > 0, edge, _WORST), last
+
+
+def no_cut(rows: int) -> Cut:
+    return jnp.full((rows, 1), _WORST), jnp.zeros((rows, 1), jnp.int32)
+
+
+def within(rank: jax.Array, cut: Cut) -> jax.Array:
+    edge, last = cut
+    return (rank < edge) | ((rank == edge) & (jnp.arange(rank.shape[1]) <= last))
+
+
+def first_ids(rank: jax.Array, count: int) -> jax.Array:
+    """The first `count` ids in order of rank and then id, for a small `count`.
+
+    They lie in the `count` groups whose best ranks come first, which are found in the same way.
     """
     rows, size = rank.shape
+    if size <= count * _GROUP:
+        return _first(rank, jnp.broadcast_to(jnp.arange(size), rank.shape), count)
+    rank = jnp.pad(rank, ((0, 0), (0, -size % _GROUP)), constant_values=_WORST)
+    groups = first_ids(lax.optimization_barrier(rank.reshape(rows, -1, _GROUP).min(axis=2)), count)
+    ids = (groups[..., None] * _GROUP + jnp.arange(_GROUP)).reshape(rows, -1)
+    return _first(jnp.take_along_axis(rank, ids, axis=1, mode="clip"), ids, count)
 
-    def search() -> tuple[jax.Array, jax.Array]:
-        weights = jnp.ones_like(rank) if weight is None else weight
-        edge = _edge(rank, weights, wanted)
-        missing = wanted - jnp.where(rank < edge, weights, 0).sum(axis=1, keepdims=True)
-        return edge, _reach(jnp.where(rank == edge, weights, 0), missing)
 
-    def skip() -> tuple[jax.Array, jax.Array]:
-        return jnp.zeros((rows, 1), jnp.uint32), jnp.zeros((rows, 1), jnp.int32)
-
-    edge, last = lax.cond(jnp.any(wanted > 0), search, skip)
-    return (wanted == 0) | (rank < edge) | ((rank == edge) & (jnp.arange(size) <= last))
+def _first(rank: jax.Array, ids: jax.Array, count: int) -> jax.Array:
+    """Counts what comes before each id. The barriers keep each stage from being computed again."""
+    rank, ids = lax.optimization_barrier((rank, ids))
+    own, other = rank[:, :, None], rank[:, None]
+    before = (other < own) | ((other == own) & (ids[:, None] < ids[:, :, None]))
+    place = lax.optimization_barrier(before.sum(axis=2, dtype=jnp.int32))
+    found = jnp.where(place[:, None] == jnp.arange(count)[:, None], ids[:, None], 0)
+    return lax.optimization_barrier(found.sum(axis=2))
 
 
 def _edge(rank: jax.Array, weight: jax.Array, wanted: jax.Array) -> jax.Array:

@@ -17,11 +17,13 @@ from jax.extend.random import threefry2x32_p
 
 from kapitsa_jax.interface.requests import MAX_TOP_LOGPROBS, Sampling, Token, Tokens
 from pallas_kernels.metadata import Metadata
-from pallas_kernels.reductions import exact_sum, top_k_ids, top_mask
+from pallas_kernels.reductions import Cut, exact_sum, first_ids, no_cut, top_cut, top_k_ids, within
 from pallas_kernels.tiles import fenced
 
 # Below this temperature the scaled logits would overflow, and sampling is greedy anyway.
 _COLDEST = 1e-6
+FEW = 64  # Up to this top-k, the candidates are selected once and the rest is done on them.
+_SHORT_VOCABULARY = 1024  # Up to this size, that saves nothing.
 
 
 class Field(enum.IntEnum):
@@ -186,7 +188,6 @@ def _full(
 ) -> tuple[jax.Array, jax.Array]:
     """Work that no row asks for is skipped, which changes no row's result."""
     field = functools.partial(_field, settings)
-    token = jnp.arange(logits.shape[1], dtype=jnp.uint32)
     adjusted = lax.cond(
         jnp.any(field(Field.ADJUSTED) > 0) | jnp.any(~mask > 0),
         lambda: _adjust(logits, state, settings, mask, drafted),
@@ -196,11 +197,12 @@ def _full(
     temperature = jnp.where(greedy, 1, field(Field.TEMPERATURE))
     scaled = (adjusted - adjusted.max(axis=1, keepdims=True)) / temperature
     scaled = lax.optimization_barrier(scaled)
-    allowed = _filter(scaled, settings)
-    seed = [field(f) for f in (Field.SEED_HIGH, Field.SEED_LOW, Field.CHOICE, Field.POSITION)]
-    noise = lax.optimization_barrier(jnp.where(greedy, 0, _gumbel(seed, token)))
-    chosen = jnp.argmax(jnp.where(allowed, scaled + noise, -jnp.inf), axis=1, keepdims=True)
-    chosen = jnp.where(field(Field.FORCED) >= 0, field(Field.FORCED), chosen)
+    chosen = field(Field.FORCED)  # Negative where a token has yet to be chosen.
+    if logits.shape[1] > _SHORT_VOCABULARY:
+        # A row's own settings choose its way, so its neighbours cannot move a bit.
+        few = greedy | ((field(Field.TOP_K) > 0) & (field(Field.TOP_K) <= FEW))
+        chosen = jnp.where(few & (chosen < 0), _choose_among_few(scaled, settings), chosen)
+    chosen = jnp.where(chosen < 0, _choose_among_all(scaled, settings, chosen < 0), chosen)
     likeliest = lax.cond(
         jnp.any(field(Field.TOP_LOGPROBS) > 0),
         lambda: top_k_ids(logits, MAX_TOP_LOGPROBS),
@@ -231,18 +233,70 @@ def _adjust(
     return jnp.where(allowed, jnp.where(field(Field.ADJUSTED) > 0, adjusted, logits), -jnp.inf)
 
 
-def _filter(scaled: jax.Array, settings: jax.Array) -> jax.Array:
-    """Which tokens pass top-k, then top-p of what is left, then min-p. Rows peak at 0."""
-    field = functools.partial(_field, settings)
-    # 0 for the likeliest token, and larger the less likely one is.
-    rank = lax.bitcast_convert_type(jnp.abs(scaled), jnp.uint32)
-    allowed = top_mask(rank, None, field(Field.TOP_K).astype(jnp.uint32))
+def _choose_among_few(scaled: jax.Array, settings: jax.Array) -> jax.Array:
+    """What `_choose_among_all` gives a greedy row, or one whose top-k is at most `FEW`."""
+    field, size = functools.partial(_field, settings), scaled.shape[1]
+    ids = first_ids(_rank(scaled), FEW)
+    scaled = lax.optimization_barrier(jnp.take_along_axis(scaled, ids, axis=1, mode="clip"))
+    place = jnp.arange(FEW)
+    allowed = place < jnp.maximum(field(Field.TOP_K), 1)
+    share, wanted = _shares(scaled, allowed, field(Field.TOP_P), size)
+    before = jnp.where(place < place[:, None], share[:, None], 0).sum(axis=2)
+    scores = _scores(scaled, allowed & ((wanted == 0) | (before < wanted)), ids, settings)
+    scores = lax.optimization_barrier(scores)
+    best = scores == scores.max(axis=1, keepdims=True)
+    return jnp.where(best, ids, size - 1).min(axis=1, keepdims=True)
+
+
+def _choose_among_all(scaled: jax.Array, settings: jax.Array, asked: jax.Array) -> jax.Array:
+    """Top-k, then top-p of what is left, then min-p, for the rows in `asked`.
+
+    No condition lies inside another, so that a CUDA graph can hold them all.
+    """
+    field, (rows, size) = functools.partial(_field, settings), scaled.shape
+    top_k, top_p = field(Field.TOP_K).astype(jnp.uint32), field(Field.TOP_P)
+
+    def cut_by_count() -> Cut:
+        return top_cut(_rank(scaled), jnp.ones(scaled.shape, jnp.uint32), top_k)
+
+    def cut_by_share() -> Cut:
+        rank = _rank(scaled)
+        return top_cut(rank, *_shares(scaled, within(rank, by_count), top_p, size))
+
+    def choose() -> jax.Array:
+        allowed = within(_rank(scaled), by_count) & within(_rank(scaled), by_share)
+        scores = _scores(scaled, allowed, jnp.arange(size), settings)
+        return jnp.argmax(scores, axis=1, keepdims=True)
+
+    by_count = lax.cond(jnp.any(asked & (top_k > 0)), cut_by_count, lambda: no_cut(rows))
+    by_share = lax.cond(jnp.any(asked & (top_p < 1)), cut_by_share, lambda: no_cut(rows))
+    return lax.cond(jnp.any(asked), choose, lambda: jnp.zeros((rows, 1), jnp.int32))
+
+
+def _rank(scaled: jax.Array) -> jax.Array:
+    """Rows peak at 0, so this is 0 for the likeliest token, and larger the less likely one is."""
+    return lax.bitcast_convert_type(jnp.abs(scaled), jnp.uint32)
+
+
+def _shares(
+    scaled: jax.Array, allowed: jax.Array, top_p: jax.Array, vocab_size: int
+) -> tuple[jax.Array, jax.Array]:
+    """Probabilities as integers, and how much of them top-p keeps: 0 for all."""
     odds = lax.optimization_barrier(jnp.where(allowed, jnp.exp(scaled), 0))
-    share = jnp.round(odds * (2.0**31 / exact_sum(odds))).astype(jnp.uint32)
-    top_p = field(Field.TOP_P)
+    share = jnp.round(odds * (2.0**31 / exact_sum(odds, vocab_size))).astype(jnp.uint32)
     wanted = top_p * share.sum(axis=1, keepdims=True).astype(jnp.float32)
-    wanted = jnp.where(top_p < 1, jnp.maximum(wanted.astype(jnp.uint32), 1), 0)
-    return allowed & top_mask(rank, share, wanted) & (odds >= field(Field.MIN_P))
+    return share, jnp.where(top_p < 1, jnp.maximum(wanted.astype(jnp.uint32), 1), 0)
+
+
+def _scores(
+    scaled: jax.Array, allowed: jax.Array, ids: jax.Array, settings: jax.Array
+) -> jax.Array:
+    """Applies min-p and the noise. The token with the highest score is the sample."""
+    field = functools.partial(_field, settings)
+    seed = [field(f) for f in (Field.SEED_HIGH, Field.SEED_LOW, Field.CHOICE, Field.POSITION)]
+    greedy = field(Field.TEMPERATURE) < _COLDEST
+    noise = lax.optimization_barrier(jnp.where(greedy, 0, _gumbel(seed, ids.astype(jnp.uint32))))
+    return jnp.where(allowed & (jnp.exp(scaled) >= field(Field.MIN_P)), scaled + noise, -jnp.inf)
 
 
 def _logprobs(logits: jax.Array, ids: jax.Array) -> jax.Array:

@@ -14,12 +14,13 @@ from kapitsa_jax.runner import sampler
 from kapitsa_jax.runner.sampler import Field
 from pallas_kernels.backend import Backend
 from pallas_kernels.metadata import Metadata
-from pallas_kernels.reductions import exact_sum, top_k_ids, top_mask
+from pallas_kernels.reductions import exact_sum, first_ids, top_cut, top_k_ids, within
 
 VOCAB, ROWS = 3001, 64
 EMPTY = np.zeros(0, np.int32)
 quick = settings(max_examples=25, deadline=None, derandomize=True, database=None)
 sample = jax.jit(sampler.sample)
+among_all = jax.jit(sampler._choose_among_all)
 
 
 def pick(logits, sampling, prompt=EMPTY, generated=EMPTY, allowed=None, first=1, lean=False):
@@ -62,7 +63,7 @@ def test_leading_tokens_are_those_of_a_stable_sort(rows, seed, levels, weighted)
     ordered = np.take_along_axis(weight, order, axis=1)
     expected = np.zeros(rank.shape, bool)
     np.put_along_axis(expected, order, np.cumsum(ordered, axis=1) - ordered < wanted, axis=1)
-    assert (jax.jit(top_mask)(rank, weight if weighted else None, wanted) == expected).all()
+    assert (within(rank, jax.jit(top_cut)(rank, weight, wanted)) == expected).all()
 
 
 @quick
@@ -73,6 +74,42 @@ def test_likeliest_ids_break_ties_by_id(seed, levels):
     assert (found == np.argsort(-logits, axis=1, kind="stable")[:, :20]).all()
 
 
+@pytest.mark.parametrize(("size", "count"), [(40, 40), (VOCAB, 64), (VOCAB, 5)])
+@quick
+@given(seed=st.integers(0, 1 << 30), levels=st.sampled_from([1, 40, 1 << 31]))
+def test_first_ids_are_those_of_a_stable_sort(size, count, seed, levels):
+    rank = np.random.default_rng(seed).integers(0, levels, (3, size), np.uint32)
+    rank[2] = np.sort(rank[2])[::-1]  # The best are neighbours, and beside the padding.
+    found = jax.jit(first_ids, static_argnums=1)(rank, count)
+    assert (found == np.argsort(rank, axis=1, kind="stable")[:, :count]).all()
+
+
+@quick
+@given(seed=st.integers(0, 1 << 30), step=st.sampled_from([1e-6, 0.25, 4.0]))
+def test_a_small_top_k_gives_the_token_of_the_general_way(seed, step):
+    """Among neighbours with any settings, and with ties, and fewer tokens allowed than top-k."""
+    random, rows = np.random.default_rng(seed), 9
+    logits = (random.normal(0, 2, (rows, VOCAB)) // step * step).astype(np.float32)
+    logits[::5, random.permutation(VOCAB)[7:]] = -np.inf
+    samplings = [
+        Sampling(
+            temperature=random.choice([0, 1, 1, 1]),
+            top_k=int(random.choice([0, 1, 2, 20, sampler.FEW, sampler.FEW + 1, 500])),
+            top_p=random.choice([1, 0.95, 0.5, 1e-9]),
+            min_p=random.choice([0, 0, 0.3]),
+            seed=seed + row,
+        )
+        for row in range(rows)
+    ]
+    given = np.stack([sampler.encode(each) for each in samplings])
+    given[:, Field.POSITION] = 1
+    state, mask = sampler.initial_state(1, VOCAB), np.full((rows, 94), 0xFFFFFFFF, np.uint32)
+    _, out = sample(logits, state, given, mask, Metadata(jnp.array([rows]), Backend.mosaic()))
+    scaled = logits - logits.max(axis=1, keepdims=True)
+    alone = [among_all(scaled[[i]], given[[i]], np.ones((1, 1), bool)).item() for i in range(rows)]
+    assert out[:, 0, 0].tolist() == alone
+
+
 def test_a_sum_is_accurate_and_ignores_order():
     random = np.random.default_rng(0)
     values = np.exp(-20 * random.random(248320)).astype(np.float32)
@@ -80,6 +117,8 @@ def test_a_sum_is_accurate_and_ignores_order():
     assert sums[0] == sums[1]
     assert float(sums[0, 0]) == pytest.approx(values.sum(dtype=np.float64), rel=2e-7)
     assert sums[2] == len(values)
+    few = jnp.asarray(np.sort(values)[None, :64])
+    assert exact_sum(few, len(values)) == exact_sum(np.pad(few, ((0, 0), (0, len(values) - 64))))
 
 
 def test_greedy_takes_the_lowest_of_equal_ids_in_both_programs():
