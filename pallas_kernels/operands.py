@@ -143,10 +143,13 @@ class Band:
 
     def factors(self) -> jax.Array | None:
         """For `scaled`. Reading them before the product hides the wait."""
-        if not isinstance(self.weight, Tiled) or self.weight.factors is None:
+        if not isinstance(self.weight, Tiled):
             return None
+        gain, layout = self.weight.layout.gain, gpu.WGMMA.reduce(1)
+        if self.weight.factors is None:
+            return None if gain == 1 else gpu.filled((self.height,), gain, layout)
         rows = pl.ds(self._first_unit * ROWS, self.height)
-        return gpu.read(self.weight.factors.at[rows], gpu.WGMMA.reduce(1))
+        return gpu.read(self.weight.factors.at[rows], layout)
 
 
 def _multiply_in_pieces(total: jax.Array, left: jax.Array, x: Ref, backend: Backend) -> jax.Array:

@@ -24,6 +24,9 @@ ROWS, COLUMNS = 64, 128  # Of a unit.
 _TALLEST = 4  # Units in the tallest tile of any kernel.
 # Float codes unpack to the lowest exponents of bfloat16, and the scales make up for it.
 FP8_SHIFT, FP4_SHIFT, FP4_SCALE_SHIFT = 120, 126, 119
+# So do integers of 4 bits: a code counts bfloat16's least subnormal, or 16 of them in a thread's
+# lower row. No scale could make up for all of that, so the sums take the rest.
+_SUBNORMAL_SHIFT, _INT4_SUM_SHIFT = 133, 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +41,15 @@ class Layout:
     def nvfp4(self) -> bool:
         """Its scales are bytes, so that a line holds those of two groups."""
         return (self.kind, self.bits) == (Kind.FLOAT, 4)
+
+    @property
+    def int4(self) -> bool:
+        return (self.kind, self.bits) == (Kind.INT, 4)
+
+    @property
+    def gain(self) -> float:
+        """A power of two that multiplies the sums."""
+        return 2.0 ** (_INT4_SUM_SHIFT * self.int4)
 
     @property
     def places(self) -> tuple[tuple[int, int], ...]:
@@ -78,7 +90,8 @@ def op(weight: Quantised) -> Op:
     scheme, (*stack, n, k), group = weight.scheme, weight.shape, _group(weight)
     if scheme.kind is Kind.INT:
         signed = weight.zeros is None and (scheme.bits < 8 or scheme.zero == 128)
-        known = scheme.bits <= 4 or signed
+        centred = scheme.zero.bit_count() == 1 and weight.offsets is None
+        known = signed if scheme.bits > 4 else group > 0 and (centred or not scheme.zero)
     else:
         known = scheme.bits == 8 or (group == 16 and weight.scales.dtype == jnp.float8_e4m3fn)
     sortable = not scheme.shuffle or (not stack and weight.scales.shape[-1] * scheme.group == k)
@@ -107,7 +120,7 @@ def tile(weight: Quantised) -> Tiled:
         factors = jnp.ones((weight.shape[0], 1)) if factors is None else factors
         factors *= 2.0 ** (FP4_SHIFT - FP4_SCALE_SHIFT)
     if factors is not None:  # Threads read these themselves, also where a tile hangs over the edge.
-        factors = jnp.pad(factors[:, 0], (0, _TALLEST * ROWS))
+        factors = jnp.pad(factors[:, 0] * layout.gain, (0, _TALLEST * ROWS))
     return Tiled(layout, shape, words, factors, order)
 
 
@@ -122,15 +135,18 @@ def _words(weight: Quantised, layout: Layout, order: jax.Array | None) -> jax.Ar
     if layout.group:
         starts = np.minimum(np.arange(0, units * COLUMNS, layout.group), k - 1)
         each = weight.map_groups(lambda a: a.astype(jnp.float32)[:, starts // weight.scheme.group])
+        step = np.where(np.arange(n)[:, None] // 8 % 2, np.float32(16), np.float32(1))
         if layout.nvfp4:
             codes, scales = _nvfp4(codes, each.scales)
+        elif layout.int4:
+            scales = _bits(each.scales * (2.0 ** (_SUBNORMAL_SHIFT - _INT4_SUM_SHIFT) / step))
         else:
             scales = _bits(each.scales * 2.0 ** (FP8_SHIFT * (layout.kind is Kind.FLOAT)))
         planes.append(scales)
-        if each.zeros is not None:
-            planes.append(_bits(-128 - each.zeros))
+        if each.zeros is not None:  # Negated, in the units of the codes.
+            planes.append((each.zeros * step).astype(jnp.uint32) | 0x8000)
         if each.offsets is not None:
-            planes.append(_bits(each.offsets))
+            planes.append(_bits(each.offsets / layout.gain))
     lines = [_code_lines(codes, layout), *map(_scale_lines, planes)]
     return jnp.concatenate([part.reshape(n // ROWS, units, -1, 32) for part in lines], axis=2)
 

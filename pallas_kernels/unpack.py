@@ -96,18 +96,23 @@ def _register(
     if layout.nvfp4:
         scales = [field(scales[0], -4 if index // 4 % 2 else 4, 0x0FF0, _twice(0x7000))]
     own = [ops.splat(pair, index % 2) for pair in scales]
-    if layout.kind is Kind.FLOAT:
+    if layout.int4:  # A subnormal's bits count its least unit, on into the two lowest exponents.
+        value = field(word, -(bottom & 8), 0xF << (bottom & 4))
+        if layout.zero is None:
+            value = ops.fma(value, _pair(1), own[1])
+        elif layout.zero:  # A power of two, so its product with each row's scale is exact.
+            less = _pair(-0.0) | layout.zero | 16 * layout.zero << 16
+            offset = ops.fma(scales[0], less, _pair(-0.0))
+            return ops.fma(value, own[0], ops.splat(offset, index % 2))
+    elif layout.kind is Kind.FLOAT:
         at, mask = (6, 0x01C0) if layout.nvfp4 else (4, 0x07F0)
         if 15 - top == at - bottom:
             value = field(word, 15 - top, 0x8000 | mask)
         else:
             value = field(word, 15 - top, 0x8000, field(word, at - bottom, mask))
-    elif layout.bits == 8:  # The low bits as the mantissa of 128, less 128 or, if negative, 256.
+    else:  # The low bits as the mantissa of 128, less 128 or, if negative, 256.
         low, sign = field(word, -bottom, 0x7F, _pair(128)), field(word, -bottom, 0x80, _pair(-128))
         value = ops.fma(low, _pair(1), sign)
-    else:  # As the mantissa of 128.
-        less = own[1] if layout.zero is None else _pair(-128 - layout.zero)
-        value = ops.fma(field(word, -bottom, 0xF, _pair(128)), _pair(1), less)
     scale = own[0] if own else _pair(2.0 ** (FP8_SHIFT * (layout.kind is Kind.FLOAT)))
     return ops.fma(value, scale, own[-1] if layout.offsets else _pair(-0.0))
 
