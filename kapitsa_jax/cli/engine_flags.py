@@ -45,7 +45,8 @@ ACTIVATION_TYPE = flags.DEFINE_enum(
     "activations",
     "auto",
     ACTIVATIONS,
-    "fp8 rounds the inputs of FP8 weights to FP8 in prefill. auto leaves them in --dtype.",
+    "fp8 rounds the inputs of FP8 weights to FP8 in prefill; unquantised leaves them in --dtype. "
+    "auto rounds them on Hopper, if the checkpoint asks for dynamic activations.",
 )
 KV_CACHE_DTYPE = flags.DEFINE_enum(
     "kv_cache_dtype",

@@ -11,7 +11,7 @@ from kapitsa_jax.store.write_budget import DAY
 MAX_IMAGE_TOKENS = 16384
 MOST_SEQUENCES = 128  # The decode kernels hold a row of results in registers.
 QUANTIZATIONS = ("fp8", "int4", "nvfp4")
-ACTIVATIONS = ("auto", "fp8")
+ACTIVATIONS = ("auto", "fp8", "unquantised")
 KV_CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3")  # The last two are the same.
 
 
@@ -26,7 +26,7 @@ class ModelOptions:
     revision: str | None = None
     dtype: str | None = None
     quantization: str | None = None  # Of weights that come unquantised, as they load.
-    activations: str | None = None  # "fp8" rounds the inputs of FP8 weights in prefill.
+    activations: str | None = None  # Of FP8 weights, in prefill. None: as the checkpoint asks.
     kv_cache_dtype: str | None = None  # "fp8", or else that of `dtype`.
     device_cache_gib: float | None = None
     gpu_memory_utilization: float | None = None  # Most of each GPU's memory to take, as a share.

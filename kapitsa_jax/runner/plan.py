@@ -19,7 +19,7 @@ from kapitsa_jax.models.loading.weights import param_shapes
 from kapitsa_jax.models.snapshots import size_of
 from kapitsa_jax.models.step import Params, State, head_of, state_shapes
 from kapitsa_jax.runner import memory
-from kapitsa_jax.runner.activations import check_activations, with_activations
+from kapitsa_jax.runner.activations import with_activations
 from kapitsa_jax.runner.advice import advise
 from kapitsa_jax.runner.cycle import draft_shapes
 from kapitsa_jax.runner.encoder import EncoderPlan
@@ -138,7 +138,6 @@ def _plan(
     whole, config = config, shards.divide(config, options.tensor_parallel)
     config = dataclasses.replace(config, fp8_cache=wants_fp8_cache(options))
     backend = choose_backend(config, dtype, options.kernels, hardware)
-    backend = with_activations(backend, options.activations)
     if options.drafter is None and not backend.gpu_kernels:
         # In XLA each draft costs a step's arithmetic.
         config = dataclasses.replace(config, drafter=None)
@@ -146,7 +145,9 @@ def _plan(
     params = _param_shapes(dataclasses.replace(whole, drafter=config.drafter), packing, files)
     if options.kernels == Kernels.MOSAIC:
         refuse_fallback(params, backend)
-    check_activations(params, backend)
+    dynamic = bool(files and files.settings.dynamic_activations)
+    backend = with_activations(backend, options.activations, params, dynamic)
+    packing = dataclasses.replace(packing, backend=backend)
     usual = memory.usual_budget(config, params, packing, hardware, options, free_bytes)
     budget, context = memory.fit(usual)
     config, sizes, tower = budget.config, budget.sizes, budget.tower

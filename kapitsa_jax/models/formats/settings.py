@@ -64,6 +64,7 @@ class QuantSettings:
     zeros_less_one: bool = True  # GPTQ v1 stores each zero point minus 1.
     asymmetric: bool = False  # Every integer weight has zero points.
     reordered: bool = False  # Every integer weight names each column's group.
+    dynamic_activations: bool = False  # Every FP8 weight asks for FP8 inputs, scaled as they come.
 
 
 def read_settings(config: Mapping[str, Any], folder: Path | None) -> QuantSettings:
@@ -102,7 +103,23 @@ def read_settings(config: Mapping[str, Any], folder: Path | None) -> QuantSettin
         zeros_less_one=not any(packing in exact_zeros for packing in packings),
         asymmetric=always("symmetric", False),
         reordered=always("desc_act", True) or always("actorder", "group"),
+        dynamic_activations=always("activation_scheme", "dynamic")
+        or always("quant_algo", "fp8_per_channel_per_token")
+        or _groups_are_dynamic(given.get("config_groups")),
     )
+
+
+def _groups_are_dynamic(groups: Any) -> bool:
+    def is_fp8(settings: Any) -> bool:
+        known = settings if isinstance(settings, dict) else {}
+        return (known.get("num_bits"), _lower(known.get("type"))) == (8, "float")
+
+    inputs = [
+        group.get("input_activations")
+        for group in (groups.values() if isinstance(groups, dict) else ())
+        if isinstance(group, dict) and is_fp8(group.get("weights"))
+    ]
+    return bool(inputs) and all(is_fp8(own) and own.get("dynamic") is True for own in inputs)
 
 
 def _declared(config: Mapping[str, Any], folder: Path | None) -> tuple[str, Any] | None:
@@ -121,7 +138,7 @@ def _declared(config: Mapping[str, Any], folder: Path | None) -> tuple[str, Any]
 
 
 def _fields(given: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """At every depth, but for those of activations, which are never quantised here."""
+    """At every depth, but for those of activations and the cache."""
     for name, value in given.items():
         if name.endswith("_activations") or name in ("kv_cache_scheme", "meta", "producer"):
             continue
