@@ -16,7 +16,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import convolution, gdn, gpu, recurrent
 from pallas_kernels.gdn import Heads, Weights
 from pallas_kernels.gpu import Ref, block
-from pallas_kernels.metadata import DecodeMetadata, PendingState, VerifyMetadata, run_lengths
+from pallas_kernels.metadata import (
+    DecodeMetadata,
+    ForcedMetadata,
+    PendingState,
+    VerifyMetadata,
+    run_lengths,
+)
 from pallas_kernels.norm import rms
 from pallas_kernels.recurrent import TAPS, RecurrentState, add_outer, apply_decay
 from pallas_kernels.tiles import rounded
@@ -51,7 +57,7 @@ def commit(
 ) -> RecurrentState:
     """Takes the accepted drafts into the state."""
     if meta.backend.has_kernel(gdn.op(heads)):
-        return _commit_kernel(pending[0], pending[1], state, meta, heads)
+        return _commit_kernel(pending[0], pending[1:], state, meta, heads)
     token = functools.partial(_token, weights, heads, eps)
     return recurrent.commit_rows(token, pending[0], state, meta)
 
@@ -101,9 +107,10 @@ def _step_kernel(
 ) -> tuple[Any, ...]:
     """A thread block takes one head's matrix, in registers, through the run that starts at its row.
 
-    A run also gives each token's k, delta and decay, as f32[value, rows, 3 * size].
+    A run of drafts also gives each token's k, delta and decay, as f32[value, rows, 3 * size]. A
+    forced run stores its last matrix instead, which leaves only the convolution to the commit.
     """
-    rows, size = len(projected), heads.size
+    rows, size, forced = len(projected), heads.size, isinstance(meta, ForcedMetadata)
     flat, matrix = gpu.flat_layout(size), gpu.row_layout(lanes=8)
 
     def gdn_step(
@@ -159,7 +166,8 @@ def _step_kernel(
 
             @pl.when(t == 0)
             def _() -> None:
-                rec[slot, head] = held
+                if not forced:
+                    rec[slot, head] = held
                 _store_conv_inputs(conv.at[slot, gpu.rem(position, TAPS)], newest, head, heads)
 
             o = gpu.read(vectors.at[3], flat)
@@ -180,11 +188,13 @@ def _step_kernel(
             held = gpu.read(rec.at[slot, head], matrix)
             ages = [gpu.rem(position + age, TAPS) for age in range(1, TAPS)]
             windows = [[gpu.read(conv.at[slot, age, s], flat) for age in ages] for s in sources]
-            lax.fori_loop(0, count, token, (held, windows, fetch(0)))
+            held, *_ = lax.fori_loop(0, count, token, (held, windows, fetch(0)))
+            if forced:
+                rec[slot, head] = held
 
     conv, rec = jax.new_ref(state.conv), jax.new_ref(state.rec)
     shapes = [jax.ShapeDtypeStruct((rows, heads.value * size), projected.dtype)]
-    if isinstance(meta, VerifyMetadata):
+    if isinstance(meta, VerifyMetadata) and not forced:
         shapes.append(jax.ShapeDtypeStruct((heads.value, rows, 3 * size), jnp.float32))
     out, *updates = gpu.launch(
         gdn_step,
@@ -198,7 +208,7 @@ def _step_kernel(
 
 def _commit_kernel(
     projected: jax.Array,
-    updates: jax.Array,
+    updates: tuple[jax.Array, ...],
     state: RecurrentState,
     meta: VerifyMetadata,
     heads: Heads,
@@ -212,7 +222,7 @@ def _commit_kernel(
         slots: Ref,
         positions: Ref,
         projected: Ref,
-        updates: Ref,
+        updates: tuple[Ref, ...],
         conv: Ref,
         rec: Ref,
     ) -> None:
@@ -221,7 +231,7 @@ def _commit_kernel(
         count, slot, position = counts[row], slots[row], positions[row]
 
         def fetch(t: Any) -> list[jax.Array]:
-            mine = updates.at[head, row + jnp.minimum(t, count - 1)]
+            mine = updates[0].at[head, row + jnp.minimum(t, count - 1)]
             vectors = [gpu.read(mine.at[block(i, size)], matrix.reduce(i)) for i in (0, 1)]
             return [*vectors, mine[2 * size]]
 
@@ -232,7 +242,7 @@ def _commit_kernel(
 
         @pl.when(count > 1)
         def _() -> None:
-            held = gpu.read(rec.at[slot, head], matrix)
+            held = gpu.read(rec.at[slot, head], matrix) if updates else None
             newest = [jnp.maximum(count - age, 0) for age in range(1, TAPS + 1)]
             inputs = [
                 [
@@ -241,7 +251,8 @@ def _commit_kernel(
                 ]
                 for t in newest
             ]
-            rec[slot, head] = lax.fori_loop(1, count, token, (held, fetch(1)))[0]
+            if updates:
+                rec[slot, head] = lax.fori_loop(1, count, token, (held, fetch(1)))[0]
             for t, values in zip(newest, inputs, strict=True):
                 _store_conv_inputs(conv.at[slot, gpu.rem(position + t, TAPS)], values, head, heads)
 

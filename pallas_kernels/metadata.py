@@ -45,6 +45,10 @@ class VerifyMetadata(DecodeMetadata):
     count: jax.Array  # int32[rows]: the length of the run that starts at this row, or 0.
 
 
+class ForcedMetadata(VerifyMetadata):
+    """Every row will be accepted, so an op may take more than the first into its state at once."""
+
+
 class PendingState(struct.PyTreeNode):
     """What a recurrent op gives in place of its state in a step that verifies drafts."""
 

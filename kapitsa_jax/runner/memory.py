@@ -19,6 +19,7 @@ from kapitsa_jax.runner.encoder import EncoderPlan
 from kapitsa_jax.runner.hardware import Hardware
 from pallas_kernels import GRID
 from pallas_kernels.backend import Backend
+from pallas_kernels.matmul_narrow import NARROW_ROWS
 from pallas_kernels.matrices import quantised_parts
 from pallas_kernels.metadata import MAX_RUN
 
@@ -30,6 +31,8 @@ WANTED_CONTEXT = 32768  # Defaults shrink until this many tokens fit.
 _MOST_STEP_TOKENS = 16384
 _GPU_SLOTS, _CPU_SLOTS = 64, 8
 _TRANSFER_BUFFERS = 8
+_LOGIT_BYTES = 24  # Of working room, for each logit of a verified row.
+_MANY_FORCED_ROWS = 512  # Where such a step takes a sixteenth of the memory at most.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,6 +141,12 @@ class Budget:
     def transfer_pages(self) -> int:
         return min(64, max(1, self.sizes.transfer_bytes // self.page_bytes))
 
+    @property
+    def verified_row_bytes(self) -> int:
+        """Its logits, and what it leaves until it is committed."""
+        pending = costs.pending_bytes(self.config, self.params, self._one_state.fixed)
+        return _LOGIT_BYTES * self.config.vocab_size + pending
+
     @functools.cached_property
     def weight_bytes(self) -> int:
         return size_of((self.params, self.tower and self.tower.params))
@@ -198,15 +207,14 @@ class Budget:
         config, params, sizes = self.config, self.params, self.sizes
         prefill = costs.working_bytes(config, params, sizes.step_tokens)
         sampling = 64 * max(sizes.max_sequences, STEP_SPANS) * config.vocab_size
-        verifying = 24 * config.vocab_size  # For each row.
+        verifying = max(self.cycle_rows, sizes.verified_rows) * self.verified_row_bytes
         if not sizes.tight:  # Two steps in flight, or the largest weight on its way in.
-            step = prefill + max(sampling, self.cycle_rows * verifying)
-            return 2 * max(step, size_of(params.embedding), self._arriving_bytes())
-        verifying += costs.pending_bytes(config, params, self._one_state.fixed)
+            step = prefill + max(sampling, self.cycle_rows * _LOGIT_BYTES * config.vocab_size)
+            return max(2 * max(step, size_of(params.embedding), self._arriving_bytes()), verifying)
         # Programs run one at a time, so they share their room with each other and the tower's.
         most = max(
             prefill + sampling,
-            max(self.cycle_rows, sizes.verified_rows) * verifying + sampling,
+            verifying + sampling,
             # Saving a snapshot copies it twice, and the third is for the gaps between buffers.
             3 * self.snapshot_pages * self.page_bytes,
         )
@@ -242,12 +250,17 @@ def usual_budget(
         max_sequences=slots,
         step_tokens=step_tokens,
         step_checkpoints=4,
-        verified_rows=MOST_SEQUENCES if packing.backend.gpu_kernels else 2 * MAX_RUN,
+        verified_rows=NARROW_ROWS if packing.backend.gpu_kernels else 2 * MAX_RUN,
         transfer_bytes=(8 if hardware.cpu else 64) * MIB,
         max_image_tokens=options.image_tokens,
         drafter=isinstance(config.drafter, Mtp),
     )
     budget = Budget(config, params, packing, hardware, options, free, sizes)
+    # The experts' decode kernels take few rows.
+    dense = not any(isinstance(layer.mixer, costs.Sparse) for layer in config.layers)
+    roomy = _MANY_FORCED_ROWS * budget.verified_row_bytes <= free // 16
+    if packing.backend.gpu_kernels and dense and roomy:
+        budget = budget.at(sizes := dataclasses.replace(sizes, verified_rows=_MANY_FORCED_ROWS))
     if options.max_sequences:
         return budget
     spare = free - size_of(params) - (budget.tower.device_bytes if budget.tower else 0)

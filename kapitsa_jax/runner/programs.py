@@ -20,7 +20,7 @@ from kapitsa_jax.runner.plan import RunnerPlan
 from kapitsa_jax.runner.sampler import Field, SamplerState
 from pallas_kernels import GRID, collectives
 from pallas_kernels.backend import Backend, Kernels
-from pallas_kernels.metadata import DecodeMetadata, Metadata, PrefillMetadata, VerifyMetadata
+from pallas_kernels.metadata import DecodeMetadata, ForcedMetadata, Metadata, PrefillMetadata
 
 # A step's inputs travel as one int32 array. Prefill has a row a chunk: its tokens, then these.
 SLOT, POSITION, LENGTH, FIRST, SAVE_SLOT, LOGITS_ROW = range(GRID, GRID + 6)
@@ -97,7 +97,7 @@ def force(
 ) -> tuple[State, jax.Array]:
     """Verifies runs of given tokens and commits them all. Gives what `sampler.score` does."""
     slot, position, token, shift, following, top_logprobs, count = jnp.unstack(inputs, axis=1)
-    meta = VerifyMetadata(
+    meta = ForcedMetadata(
         live=jnp.sum(slot >= 0, keepdims=True, dtype=jnp.int32),
         backend=backend,
         slot=jnp.maximum(slot, 0),

@@ -26,7 +26,13 @@ from pallas_kernels import (
     ring,
 )
 from pallas_kernels.backend import Backend
-from pallas_kernels.metadata import DecodeMetadata, Metadata, PrefillMetadata, VerifyMetadata
+from pallas_kernels.metadata import (
+    DecodeMetadata,
+    ForcedMetadata,
+    Metadata,
+    PrefillMetadata,
+    VerifyMetadata,
+)
 from pallas_kernels.recurrent import TAPS, RecurrentState
 
 BF16 = jnp.bfloat16
@@ -94,8 +100,14 @@ def runs(backend: Backend, height: int = 24) -> VerifyMetadata:
     )
 
 
+def forced(backend: Backend, height: int = 24) -> ForcedMetadata:
+    return ForcedMetadata(**vars(runs(backend, height)))
+
+
 def cut(meta: VerifyMetadata) -> VerifyMetadata:
-    """Accepts 1, 0 and 6 drafts."""
+    """Accepts 1, 0 and 6 drafts, or all that is forced."""
+    if isinstance(meta, ForcedMetadata):
+        return meta
     return meta.replace(count=_padded(len(meta.slot), 2, 0, 0, 1, 7))
 
 

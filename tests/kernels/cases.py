@@ -219,9 +219,9 @@ def recur(backend):
     return stateful.recur(rows(backend), GDN, GDN_COLUMNS)
 
 
-@case(decode=())
-def recur_runs(backend):
-    return stateful.recur(runs(backend), GDN, GDN_COLUMNS)
+@case(decode=(runs,), forced=(stateful.forced,))
+def recur_runs(backend, kind):
+    return stateful.recur(kind(backend), GDN, GDN_COLUMNS)
 
 
 NANO, NANO_MOE = mamba.Heads(8, 80, 2, 128), mamba.Heads(4, 64, 1, 128)

@@ -10,7 +10,15 @@ import pytest
 from pallas_kernels import attention, fp8_cache, gdn_step, mamba_step
 from pallas_kernels.backend import Backend
 from pallas_kernels.metadata import DecodeMetadata
-from pallas_kernels.samples.stateful import cut, gdn_inputs, ints, mamba_inputs, normal, runs
+from pallas_kernels.samples.stateful import (
+    cut,
+    forced,
+    gdn_inputs,
+    ints,
+    mamba_inputs,
+    normal,
+    runs,
+)
 from tests.kernels.cases import GDN, GDN_COLUMNS, NANO, mamba_columns
 from tests.kernels.devices import FAMILIES, on_this_gpu
 
@@ -26,9 +34,9 @@ def backend_of(family):
 
 
 @pytest.mark.parametrize("family", ["xla", *FAMILIES])
-@pytest.mark.parametrize("name", OPS)
-def test_a_run_and_its_commit_have_the_bits_of_plain_steps(name, family):
-    meta = runs(backend_of(family))
+@pytest.mark.parametrize(("name", "kind"), [("gdn", runs), ("gdn", forced), ("mamba", runs)])
+def test_a_run_and_its_commit_have_the_bits_of_plain_steps(name, kind, family):
+    meta = kind(backend_of(family))
     op, inputs, columns, fixed = OPS[name]
     step, commit = (jax.jit(functools.partial(f, **fixed)) for f in (op.step, op.commit))
     projected, weights, state = jax.jit(lambda: inputs(meta, fixed["heads"], columns))()

@@ -46,6 +46,7 @@ class Step:
 PREFILL = Step("prefill", stateful.chunks, (256, 1024))
 DECODE = Step("decode", stateful.rows, (8, 64))
 VERIFY = Step("verification", stateful.runs, (24, 64))
+_FORCED = Step("scoring", stateful.forced, (24,))
 _ONE_PREFILL = dataclasses.replace(PREFILL, heights=(256,))
 _EACH_DECODE = dataclasses.replace(DECODE, heights=(8, 16, 32, 64))  # A product's tiles differ.
 _PRODUCT_STEPS = (PREFILL, _EACH_DECODE)
@@ -126,7 +127,8 @@ def _mixer(mixer: Any, weights: Any, fp8_cache: bool = False) -> Iterator[Trial]
             op = convolution.op(heads.mixed, heads.size, heads.key)
             yield from _trials([op], [PREFILL], stateful.convolve, heads, columns)
             yield from _trials([gdn.op(heads)], [PREFILL], stateful.scan, heads, columns)
-            yield from _trials([gdn.op(heads)], (DECODE, VERIFY), stateful.recur, heads, columns)
+            steps = (DECODE, VERIFY, _FORCED)
+            yield from _trials([gdn.op(heads)], steps, stateful.recur, heads, columns)
             op = norm.gated_norm_op(heads.value, heads.size)
             shapes = (heads.value, heads.size, heads.mixed, columns)
             yield from _trials([op], [PREFILL], rowwise.gated_norm, *shapes)
