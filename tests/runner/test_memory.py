@@ -109,7 +109,7 @@ def test_where_everything_fits_nothing_shrinks(hardware, options, sizes):
     found = (c.pages, c.slots, c.step_tokens, c.transfer_pages, c.most_drafts, planned.device_bytes)
     assert found == sizes
     assert (c.step_checkpoints, c.image_tokens) == (4, 16384)
-    assert (planned.cycle_rows, c.forced_rows) == (((16, 64), 128) if hardware.hopper else ((), 32))
+    assert (planned.cycle_rows, c.forced_rows) == (((16, 64), 512) if hardware.hopper else ((), 32))
     assert not planned.shrunk and not planned.tight
 
 

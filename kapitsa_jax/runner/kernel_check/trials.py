@@ -48,8 +48,10 @@ DECODE = Step("decode", stateful.rows, (8, 64))
 VERIFY = Step("verification", stateful.runs, (24, 64))
 _FORCED = Step("scoring", stateful.forced, (24,))
 _ONE_PREFILL = dataclasses.replace(PREFILL, heights=(256,))
-_EACH_DECODE = dataclasses.replace(DECODE, heights=(8, 16, 32, 64))  # A product's tiles differ.
+# A product's tiles differ, and a dense one changes its kernel past 128 rows.
+_EACH_DECODE = dataclasses.replace(DECODE, heights=(8, 16, 32, 64, 256))
 _PRODUCT_STEPS = (PREFILL, _EACH_DECODE)
+_EXPERT_STEPS = (PREFILL, dataclasses.replace(DECODE, heights=(8, 16, 32, 64)))
 _DRAFT = Step("drafting", stateful.sequences, (4,))  # Its bits may follow the batch.
 
 
@@ -152,7 +154,7 @@ def _rotary(mixer: Attention, heads: int, columns: int) -> list[Trial]:
 
 
 def _experts(mixer: Experts, weights: Any) -> Iterator[Trial]:
-    routing, steps = mixer.routing, _PRODUCT_STEPS
+    routing, steps = mixer.routing, _EXPERT_STEPS
     yield from _matmul(weights["router"], "float32", [PREFILL, DECODE])
     yield from _trials([router.op(mixer.width)], steps, rowwise.route, mixer.width, routing)
     stacks = [(weights["experts"], routing.per_token)]
