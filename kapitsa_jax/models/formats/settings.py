@@ -114,7 +114,7 @@ def _groups_are_dynamic(groups: Any) -> bool:
         known = settings if isinstance(settings, dict) else {}
         return (known.get("num_bits"), _lower(known.get("type"))) == (8, "float")
 
-    inputs = [
+    inputs: list[Any] = [
         group.get("input_activations")
         for group in (groups.values() if isinstance(groups, dict) else ())
         if isinstance(group, dict) and is_fp8(group.get("weights"))
