@@ -49,6 +49,8 @@ async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
         headers = _ERROR_HEADERS.get(error.status, {})
         if isinstance(cause, web.HTTPMethodNotAllowed):
             headers = {"Allow": cause.headers["Allow"]}
+        # These form cycles, which would keep the request's body until a full collection.
+        cause.__traceback__ = cause.__context__ = cause.__cause__ = None
     anthropic = request.path.startswith(api.MESSAGES_PATH) or "anthropic-version" in request.headers
     body = (anthropic_messages if anthropic else openai_common).error_body(error)
     return web.json_response(body, status=error.status, headers=headers)

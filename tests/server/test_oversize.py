@@ -136,6 +136,16 @@ def test_an_oversize_request_is_refused_while_a_stream_goes_on(large, kind):
     assert max(pauses) <= 0.25
 
 
+@pytest.mark.parametrize("kind", ["ids", "digits"])
+def test_refused_bodies_do_not_pile_up(large, kind):
+    path, make, _ = OVERSIZE[kind]
+    body, process, sizes = make(), psutil.Process(large.process.pid), []
+    for _ in range(6):
+        assert large.send(path, body)[0] == 400
+        sizes.append(process.memory_info().rss)
+    assert max(sizes) - sizes[0] < 2.5 * len(body)
+
+
 def test_an_image_is_not_counted_as_text(large):
     noise = random.Random(0).randbytes(1024 * 1024 * 3)
     url = data_url(saved(PIL.Image.frombytes("RGB", (1024, 1024), noise), compress_level=0))
