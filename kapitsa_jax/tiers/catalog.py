@@ -12,6 +12,8 @@ from kapitsa_jax.store.folder import Folder
 from kapitsa_jax.store.format import Damaged, Entry, Kind
 from kapitsa_jax.store.namespace_directory import NamespaceDirectory
 
+_READ_TRIES, _READ_SECONDS = 5, 60.0  # An entry is given up only after both.
+
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class PageLocation:
@@ -39,13 +41,16 @@ class Catalog:
         self.untidy = True  # There may be files that no entry needs.
         self._entries: dict[tuple[NamespaceDirectory, Key], Stored] = {}
         self._refused: set[tuple[NamespaceDirectory, Key]] = set()
+        # Entries that the last refresh could not read: since when, and how many times in a row.
+        self._failing: dict[tuple[NamespaceDirectory, Key], tuple[float, int]] = {}
         # Files whose entries have gone.
         self._orphans: list[tuple[NamespaceDirectory, Kind, Key]] = []
 
-    def refresh(self) -> None:
-        """Takes in what other processes added and removed.
+    def refresh(self, now: float) -> None:
+        """Takes in what other processes added and removed. `now` is monotonic.
 
         If an entry cannot be read now, it raises OSError last, so that nothing is swept as stray.
+        One that stays so counts as damaged, or it would block every write for good.
         """
         found = [(s, key) for s in self.folder.directories() for key in sorted(s.keys(Kind.ENTRY))]
         there = set(found)
@@ -53,12 +58,19 @@ class Catalog:
         # Additions come first, so that blocks which change hands stay in the tree meanwhile.
         gone = [name for name in self._entries if name not in there]
         errors = []
+        earlier, self._failing = self._failing, {}
         for name in found:
             if name not in self._entries and name not in self._refused:
                 try:
                     self._read(*name)
                 except OSError as error:
-                    errors.append(error)
+                    since, tries = earlier.get(name, (now, 0))
+                    if tries >= _READ_TRIES and now - since >= _READ_SECONDS:
+                        self.damaged += 1
+                        self._refuse(*name)
+                    else:
+                        self._failing[name] = since, tries + 1
+                        errors.append(error)
         for name in gone:
             if name in self._entries:
                 self._forget(self._entries[name])
@@ -169,6 +181,10 @@ class Catalog:
             if isinstance(error, OSError) and not is_lost(error):
                 raise
             self.damaged += 1
+        self._refuse(directory, key)
+
+    def _refuse(self, directory: NamespaceDirectory, key: Key) -> None:
+        """The next sweep removes the entry."""
         self._refused.add((directory, key))
         self.untidy = True
 

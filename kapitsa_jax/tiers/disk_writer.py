@@ -22,6 +22,7 @@ from kapitsa_jax.tiers.catalog import Catalog, Stored, entry_key
 _LOCK_SECONDS = 2.0
 _ERASE_SECONDS = 30.0  # To get the lock.
 _WARNING_SECONDS = 600.0
+_JUMP_SECONDS = 1.0  # A smaller change between the two clocks is noise.
 _log = logging.getLogger(__name__)
 
 
@@ -60,6 +61,7 @@ class DiskWriter:
         self._directory = directory
         self._given = self._remembered = given
         self._clock = clock
+        self._clock_offset = clock.time() - clock.monotonic()
         self._seen: bytes | None = None  # The stamp that the catalog is up to date with.
         self._warned: float | None = None
 
@@ -163,18 +165,26 @@ class DiskWriter:
     def _recall(self, writable: bool) -> None:
         """Takes in the folder's record, and adds the limits that this process was given."""
         record = self._folder.record()
-        known = record or FolderRecord(FolderLimits(age=self._evident_age()))
+        known = record or FolderRecord(self._remembered.over(FolderLimits(age=self._evident_age())))
         limits = known.limits
         # The first release records no limit, so what a folder holds is a sign of it too.
         if self._catalog.bytes > max(limits.size or 0, DEFAULT_SIZE):
             limits = dataclasses.replace(limits, size=self._catalog.bytes)
         self._quota, self._max_age, daily_writes = in_force(self._given, limits)
         self._quota *= 1 - RESPONSES_SHARE * self._folder.has_responses()
-        self.budget = WriteBudget(daily_writes, known.spent, known.time).at(self._clock.time())
+        self._recall_budget(WriteBudget(daily_writes, known.spent, known.time))
         self._remembered = self._given.over(limits)
         if writable and record != self._record():
             with contextlib.suppress(OSError):  # A full disk must not prevent deleting.
                 self._folder.remember(self._record())
+
+    def _recall_budget(self, recorded: WriteBudget) -> None:
+        """Takes the emptier of the folder's and ours: a lost record or a clock refills neither."""
+        now, jump = self._clock.time(), 0.0
+        if abs((offset := now - self._clock.monotonic()) - self._clock_offset) > _JUMP_SECONDS:
+            jump, self._clock_offset = offset - self._clock_offset, offset
+        own = WriteBudget(recorded.daily_bytes, self.budget.spent, self.budget.time + jump)
+        self.budget = min(recorded.at(now), own.at(now), key=lambda budget: budget.left(now))
 
     def _evident_age(self) -> float | None:
         """How long entries were kept while the folder was in use, if over the default."""
@@ -292,7 +302,7 @@ class DiskWriter:
         # Without a stamp, nothing tells whether the folder has changed.
         if not stamp or not self._knows(stamp) or self._catalog.untidy:
             self._seen = None
-            self._catalog.refresh()
+            self._catalog.refresh(self._clock.monotonic())
             self._seen = stamp
         return stamp
 

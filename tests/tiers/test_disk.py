@@ -341,6 +341,33 @@ def test_a_read_that_fails_deletes_nothing(start, tmp_path, number, part):
     assert rig.ask(join(PROMPT, tokens(1, 500))) == Reuse(disk=1472)
 
 
+def test_an_entry_that_stays_unreadable_goes_and_writes_go_on(start, tmp_path):
+    save(start(), PROMPT).engine.close()
+    [entry], files, other = stored(tmp_path, "e"), Hiccups(errno.EIO), tokens(1, 1000)
+    save(start(), other).engine.close()
+    files.part = entry.name
+    rig = start(files=files, world=World())
+    for _ in range(20):  # Many tries are not enough, in a short time.
+        rig.engine.flush()
+    assert entry.exists()
+    rig.clock.sleep(60)
+    save(rig, tokens(2, 1000))
+    assert not entry.exists() and size(tmp_path) == 2 * ONE_PROMPT
+    assert (rig.stats.damaged_files, rig.stats.skipped_writes) == (1, 0)
+    later = start(world=rig.clock)
+    assert later.ask(other).disk == later.ask(tokens(2, 1000)).disk == 960
+
+
+def test_two_failed_reads_far_apart_delete_nothing(start, tmp_path):
+    save(start(), PROMPT).engine.close()
+    before, files = stored(tmp_path), Hiccups(errno.EIO)
+    files.part = "/e/"
+    rig = start(files=files, world=World())
+    rig.clock.sleep(3600)
+    rig.engine.flush()
+    assert stored(tmp_path) == before
+
+
 @pytest.fixture
 def small_default(monkeypatch):
     """The default limit is two prompts."""

@@ -4,6 +4,8 @@ import bisect
 import itertools
 from pathlib import Path
 
+import pytest
+
 from kapitsa_jax.interface.options import TierOptions
 from kapitsa_jax.store.write_budget import WriteBudget
 from tests.rig import Rig
@@ -136,6 +138,33 @@ def test_it_refills_after_the_clock_is_set_back():
     exhaust(rig := folder.start())
     folder.world.time = lambda: EPOCH - 365 * DAY + folder.world.now
     assert writes_within(folder, rig, 4 * HOUR)
+
+
+def left_after_upkeep(rig):
+    rig.engine.flush()
+    return rig.stats.disk_budget_bytes
+
+
+@pytest.mark.parametrize("newcomer", [False, True])
+def test_deleting_the_lock_file_refills_nothing(newcomer):
+    folder = Folder()
+    folder.start().engine.close()
+    exhaust(rig := folder.start(None))
+    del folder.volume.files["/cache/v1.lock"]
+    if newcomer:  # It makes a new record, with a full budget.
+        folder.start()
+    assert left_after_upkeep(rig) < PROMPT_BYTES
+    assert folder.start(None).stats.disk_budget_bytes < PROMPT_BYTES
+
+
+def test_a_clock_that_jumps_ahead_refills_nothing_and_time_still_does():
+    folder = Folder()
+    rigs = [folder.start(), folder.start()]
+    exhaust(rigs[0])
+    folder.world.time = lambda: EPOCH + 2 * DAY + folder.world.now
+    assert max(map(left_after_upkeep, rigs)) < PROMPT_BYTES
+    assert folder.start().stats.disk_budget_bytes < PROMPT_BYTES
+    assert writes_within(folder, rigs[0], 4 * HOUR)
 
 
 def test_a_lowered_budget_is_back_in_about_a_day():
