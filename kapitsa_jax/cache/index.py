@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from kapitsa_jax.cache.keys import Key
 from kapitsa_jax.cache.rates import Rates
@@ -26,6 +26,12 @@ class ResumePlan:
     on_disk: int
     source: Tier  # The tier of the snapshot; without snapshots, of the last block.
     declined: Tier | None = None  # A tier that had more, but was thought too slow.
+    # If set, blocks after `base` are computed while the rest are read, and this says when.
+    head: Literal["always", "when idle"] | None = None
+
+    @classmethod
+    def resident(cls, depth: int) -> Self:
+        return cls(depth, depth, depth, depth, depth, "device")
 
 
 @dataclasses.dataclass
@@ -56,15 +62,13 @@ class Index:
 
     def resident(self, keys: Sequence[Key], limit: int) -> ResumePlan:
         """The best plan that reads nothing."""
-        base = next(self.depths(self.device, keys, limit), 0)
-        return ResumePlan(base, base, base, base, base, "device")
+        return ResumePlan.resident(next(self.depths(self.device, keys, limit), 0))
 
     def plan(self, keys: Sequence[Key], limit: int, read_limit: int) -> ResumePlan:
         """The quickest way to a state within `limit`, reading no file beyond `read_limit`."""
-        resident = self.resident(keys, limit)
         if self.reading == "never":
-            return resident
-        plans = [resident, *self._reads(keys, limit, read_limit, resident.depth)]
+            return self.resident(keys, limit)
+        plans = self.plans(keys, limit, read_limit)
         deepest = max(plans, key=lambda plan: plan.depth)
         if self.reading == "always" or self.rates.token_seconds(0) is None:
             return deepest
@@ -72,6 +76,11 @@ class Index:
         if best.depth < deepest.depth:
             return dataclasses.replace(best, declined=deepest.source)
         return best
+
+    def plans(self, keys: Sequence[Key], limit: int, read_limit: int) -> list[ResumePlan]:
+        """All that are worth considering, from the top tier down."""
+        resident = self.resident(keys, limit)
+        return [resident, *self._reads(keys, limit, read_limit, resident.depth)]
 
     def depths(self, tree: Tree[Any], keys: Sequence[Key], limit: int) -> Iterator[int]:
         """The depths worth considering at which one tier can resume a prompt, deepest first."""
@@ -100,7 +109,7 @@ class Index:
                 device, host, disk = (min(end, depth) for end in ends)
                 yield ResumePlan(depth, base, device, host, disk, tier)
 
-    def _read_seconds(self, plan: ResumePlan) -> float:
+    def read_seconds(self, plan: ResumePlan) -> float:
         pages = {
             "host": plan.on_host - plan.on_device,
             "disk": plan.on_disk - plan.on_host,
@@ -116,5 +125,5 @@ class Index:
         )
 
     def _seconds_saved(self, plan: ResumePlan) -> float:
-        reading = self._read_seconds(plan)
+        reading = self.read_seconds(plan)
         return (self.rates.prefill_seconds(plan.base, plan.depth) or 0.0) - _READ_DISCOUNT * reading

@@ -28,6 +28,9 @@ class Admission:
         sequence.allocation = Allocation(slot, table, plan.base * BLOCK_TOKENS)
         if table.load is None:
             self._start(sequence, sequence.allocation)
+        elif table.head:
+            self._assign(sequence, sequence.allocation)
+            self._restore(sequence.allocation)
         return True
 
     def finish_load(self, sequence: Sequence, allocation: Allocation) -> bool:
@@ -35,6 +38,12 @@ class Admission:
         if loaded := self._cache.finish_load(allocation.table):
             self._start(sequence, allocation)
         return loaded
+
+    def join_ends(self, allocation: Allocation) -> None:
+        """Moves a sequence whose head has met its load to the end of the cached prefix."""
+        self._cache.join_ends(allocation.table)
+        self._restore(allocation)
+        allocation.position = allocation.table.plan.depth * BLOCK_TOKENS
 
     def suspend(self, sequence: Sequence) -> bool:
         """Frees a slot by moving its state into pages. False if there are none for that."""
@@ -76,11 +85,13 @@ class Admission:
         allocation.position = -1  # Sequences that wait for its prefix see this, and stop waiting.
 
     def _start(self, sequence: Sequence, allocation: Allocation) -> None:
-        table = allocation.table
         self._assign(sequence, allocation)
-        if table.snapshot:
-            self._device.restore(allocation.slot, table.snapshot)
-        allocation.position = table.plan.depth * BLOCK_TOKENS
+        self._restore(allocation)
+        allocation.position = allocation.table.plan.depth * BLOCK_TOKENS
+
+    def _restore(self, allocation: Allocation) -> None:
+        if snapshot := allocation.table.snapshot:
+            self._device.restore(allocation.slot, snapshot)
 
     def _assign(self, sequence: Sequence, allocation: Allocation) -> None:
         request, generated = sequence.request, np.array(sequence.generated, np.int32)

@@ -160,7 +160,7 @@ class Batcher:
         prompts, replies = [], []
         for sequence in running:
             allocation = sequence.allocation
-            if allocation is None or allocation.table.load or allocation.deferred:
+            if allocation is None or sequence.awaits_load or allocation.deferred:
                 continue
             if sequence.awaits_mask and not _can_defer(sequence, allocation):
                 continue

@@ -61,6 +61,8 @@ class Prefiller:
     ) -> ScheduledSpan:
         """The next span of a prompt, within so many blocks and checkpoints."""
         start, table = allocation.position, allocation.table
+        if table.head:
+            blocks = min(blocks, allocation.head_blocks)
         end = min(start + blocks * BLOCK_TOKENS, sequence.length)
         snapshots = {}
         if checkpoints:
@@ -76,7 +78,7 @@ class Prefiller:
             slot=allocation.slot,
             start=start,
             tokens=sequence.request.prompt[start:end],
-            pages=list(table.pages),
+            pages=table.pages[: blocks_for(end)],
             checkpoints=dict(sorted(snapshots.items())),
             sample=end == sequence.length and sequence.sampled == 0 < sequence.max_tokens,
             forced=next(iter(sequence.request.forced), -1),

@@ -112,10 +112,17 @@ class Scheduler:
     def finish_loads(self) -> None:
         for sequence in list(self.running):
             allocation = sequence.allocation
-            if allocation and allocation.table.load and allocation.table.load.done:
+            if allocation is None or allocation.table.load is None:
+                continue
+            if head := allocation.table.head:
+                if head.has_met:
+                    self.may_admit = True
+                    self._admission.join_ends(allocation)
+            elif allocation.table.load.done:
                 self.may_admit = True
                 if not self._admission.finish_load(sequence, allocation):
                     self.requeue(sequence)
+        self._pace_heads()
 
     def admit(self) -> None:
         """Starts the waiting sequences that can run, in a fair order."""
@@ -142,6 +149,14 @@ class Scheduler:
             if self._is_ready(sequence, now):
                 blocked |= not self._start(sequence, claim, now)
                 shares = shares and Shares(self.running)
+        self._pace_heads()
+
+    def _pace_heads(self) -> None:
+        """Says how much of its prefix each loading sequence may compute in this step."""
+        for sequence in self.running:
+            if (allocation := sequence.allocation) and (head := allocation.table.head):
+                idle = all(each.is_loading for each in self.running)
+                allocation.head_blocks = head.next_blocks(idle, bool(sequence.in_flight))
 
     def _has_real_work(self) -> bool:
         return not all(s.request.background for s in self.waiting[:1] + self.running[:1])
@@ -181,7 +196,7 @@ class Scheduler:
             self._admission.resume(sequence)
         # Taking or freeing pages changes what is cached, so each try has its own plan.
         while not sequence.allocation:
-            if self._admission.admit(sequence, self._cache.plan(sequence.lookup, sequence.blocks)):
+            if self._admit(sequence):
                 break
             if not (claim and (victim := Shares(self.running).over_share(sequence))):
                 return False
@@ -190,6 +205,11 @@ class Scheduler:
         bisect.insort(self.running, sequence, key=_RANK)
         sequence.since, self._order = now, None
         return True
+
+    def _admit(self, sequence: Sequence) -> bool:
+        plan = self._cache.plan(sequence.lookup, sequence.blocks)
+        both_ends = None if self.running else self._cache.plan_both_ends(sequence.lookup, plan)
+        return any(self._admission.admit(sequence, each) for each in (both_ends, plan) if each)
 
     def _victim(self, sequence: Sequence, shares: Shares, now: float) -> Sequence | None:
         if victim := shares.over_share(sequence):
@@ -216,7 +236,7 @@ class Scheduler:
             known = best[1] if best else plan.base if allocation.table.load else plan.depth
             if depth > known and depth * BLOCK_TOKENS > allocation.position:
                 best = (allocation, depth)
-        if best and best[1] > best[0].table.plan.depth:
+        if best and (best[1] > best[0].table.plan.depth or best[0].table.head):
             best[0].table.checkpoints[best[1]] = True
         sequence.follows = best
         return best is not None

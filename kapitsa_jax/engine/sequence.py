@@ -21,6 +21,7 @@ class Allocation:
     replay_until: int = 0  # Tokens before this position were sampled before a pause.
     drafter_position: int = 0  # The position up to which the drafter has followed.
     deferred: bool = False  # Its last row has yet to be sampled.
+    head_blocks: int = 0  # While it loads, the most blocks that this step may compute for it.
 
     @property
     def room(self) -> int:
@@ -68,6 +69,11 @@ class Sequence:
     @property
     def is_loading(self) -> bool:
         return self.allocation is not None and self.allocation.table.load is not None
+
+    @property
+    def awaits_load(self) -> bool:
+        """Whether it is loading, and has nothing to compute meanwhile."""
+        return self.allocation is not None and self.is_loading and not self.allocation.head_blocks
 
     @property
     def mask(self) -> Mask | None:

@@ -7,6 +7,7 @@ from kapitsa_jax.cache.index import ResumePlan
 from kapitsa_jax.cache.keys import Key, Prefix
 from kapitsa_jax.cache.nodes import Block
 from kapitsa_jax.interface.requests import Request, Reuse
+from kapitsa_jax.tiers.head import Head
 from kapitsa_jax.tiers.loader import PageLoad
 
 
@@ -21,6 +22,8 @@ class Lookup:
     read_limit: int  # Nothing deeper is read from a file or the bucket, since such a read failed.
     reuse: Reuse | None = None  # Known once it has first resumed.
     salvaged: ResumePlan | None = None  # The plan of a load that failed after some sound pages.
+    # The blocks, by index, that it computed as a head. They never count as reused.
+    recomputed: set[int] = dataclasses.field(default_factory=set)
     turns: int = 0  # How often its conversation has come back.
     awaited: Key | None = None  # The checkpoint that is kept for it while it is queued.
     deferred_since: float | None = None  # When it was first kept from evicting a live conversation.
@@ -39,6 +42,7 @@ class BlockTable:
     last_checkpoint: int  # The deepest depth that it could resume at.
     spare: list[int] = dataclasses.field(default_factory=list)  # For later positions, next last.
     load: PageLoad | None = None  # While its state is on its way from a lower tier.
+    head: Head | None = None  # Until it meets that load.
     # The snapshot pages of the load, or of the sequence while it is suspended.
     incoming: list[int] = dataclasses.field(default_factory=list)
     snapshot: Sequence[int] = ()  # To restore into its slot at once, since it may be evicted.

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 
 from kapitsa_jax.cache.keys import Key
 from kapitsa_jax.cache.rates import Rates
-from kapitsa_jax.interface.device import Device, HostPage
+from kapitsa_jax.interface.device import Capacity, Device, HostPage
 from kapitsa_jax.interface.stats import Stats
 from kapitsa_jax.store.files import Clock
 from kapitsa_jax.tiers.disk import Disk, PageRef
@@ -20,6 +20,8 @@ _READ_AHEAD_BYTES = 512 << 20  # Keeps the disk busy through a long prefill step
 _DISK_SECONDS = 30.0  # A read that takes longer is given up, and its request recomputes.
 _JOB_BYTES = 4 << 20  # Small pages are read several to a job.
 
+type _Reads = list[tuple[int, Future[list[HostPage]]]]  # Each with its page count.
+
 
 @dataclasses.dataclass(eq=False)
 class _Chunk:
@@ -28,7 +30,7 @@ class _Chunk:
     targets: Sequence[int]
     wanted: Sequence[PageRef]
     data: list[HostPage]
-    reads: list[tuple[int, Future[list[HostPage]]]] | None = None  # Each with its page count.
+    reads: _Reads | None = None
     asked: float = math.inf  # When the reads began.
     staged: Future[object] | None = None
 
@@ -50,12 +52,36 @@ class PageLoad:
     chunks: collections.deque[_Chunk]
     pinned: Key | None
     timeouts: Timeouts
+    size: int  # Pages that it will have brought when it is done.
     placed: int = 0  # Pages that have arrived. They arrive in order.
     failed: bool = False  # The page after those could not be read.
 
     @property
     def done(self) -> bool:
         return not self.chunks
+
+    @property
+    def unread(self) -> int:
+        """Its last pages, from the first that is not in memory yet. Only for stored pages."""
+        read = self.placed
+        for chunk in self.chunks:
+            if chunk.staged:
+                read += len(chunk.targets)
+                continue
+            if chunk.reads is None:
+                break
+            for count, future in chunk.reads:
+                if not future.done():
+                    return self.size - read
+                read += count
+        return self.size - read
+
+
+def pages_between_polls(capacity: Capacity) -> int:
+    """How many a load can read between two polls, and keep its pace."""
+    # A staging buffer is free again only after the step that its `place` is queued behind.
+    staged = _MAX_STAGED // 2 * capacity.transfer_pages
+    return max(min(staged, _READ_AHEAD_BYTES // 4 // capacity.page_bytes), 1)
 
 
 class Loader:
@@ -85,19 +111,25 @@ class Loader:
         return bool(self._loads or self._abandoned)
 
     def start(
-        self, sources: Sequence[HostPage | PageRef], targets: Sequence[int], timeouts: Timeouts
+        self,
+        sources: Sequence[HostPage | PageRef],
+        targets: Sequence[int],
+        timeouts: Timeouts,
+        backwards: bool,
     ) -> PageLoad:
         """Starts filling `targets`, which the caller keeps until it is done or abandoned."""
         chunks: collections.deque[_Chunk] = collections.deque()
-        pairs = zip(sources, targets, strict=True)
+        pairs = list(zip(sources, targets, strict=True))[:: -1 if backwards else 1]
         for _, run in itertools.groupby(pairs, lambda pair: getattr(pair[0], "root", None)):
             for batch in itertools.batched(run, self._device.capacity.transfer_pages):
                 wanted = [source for source, _ in batch if isinstance(source, PageRef)]
                 data = [source for source, _ in batch if not isinstance(source, PageRef)]
                 chunks.append(_Chunk([target for _, target in batch], wanted, data))
-        on_disk = [chunk for chunk in chunks if chunk.wanted and not chunk.is_remote]
-        last = on_disk[-1].wanted[-1].key if on_disk else None
-        load = PageLoad(chunks, last, timeouts)
+        on_disk = (
+            each for each in reversed(sources) if isinstance(each, PageRef) and not each.root
+        )
+        last = next((each.key for each in on_disk), None)
+        load = PageLoad(chunks, last, timeouts, len(targets))
         if self._disk and last:
             self._disk.pin(last)
         self._loads.append(load)
@@ -109,6 +141,20 @@ class Loader:
         if load in self._loads:
             self._discard(load, keep=0)
             self._retire(load)
+
+    def shorten(self, load: PageLoad, pages: int) -> None:
+        """Gives up a load's last pages, which have been `unread` since the last poll."""
+        size = load.size - pages
+        while load.size > size:
+            chunk = load.chunks[-1]
+            assert not chunk.staged
+            if (kept := len(chunk.targets) - (load.size - size)) <= 0:
+                self._discard(load, keep=len(load.chunks) - 1)
+                continue
+            if chunk.reads is not None:
+                self._reading -= load.size - size
+                chunk.reads = _first_reads(chunk.reads, kept)
+            chunk.targets, chunk.wanted, load.size = chunk.targets[:kept], chunk.wanted[:kept], size
 
     def poll(self) -> None:
         if self._abandoned:
@@ -174,7 +220,7 @@ class Loader:
         if not all(future.done() for _, future in chunk.reads):
             return False
         for count, future in chunk.reads:
-            pages = future.result()
+            pages = future.result()[:count]
             chunk.data += pages
             self._stats.bytes_read += 0 if chunk.is_remote else len(pages) * self._page_bytes
             if len(pages) < count:
@@ -197,12 +243,14 @@ class Loader:
         load.failed = True
         self._discard(load, keep=index + bool(chunk.data))
         if chunk.data:
+            load.size -= len(chunk.targets) - len(chunk.data)
             chunk.targets = chunk.targets[: len(chunk.data)]
             self._stage(chunk)
 
     def _discard(self, load: PageLoad, keep: int) -> None:
         while len(load.chunks) > keep:
             chunk = load.chunks.pop()
+            load.size -= len(chunk.targets)
             if chunk.reads is not None:
                 self._reading -= len(chunk.wanted)
                 for _, future in chunk.reads:
@@ -215,3 +263,15 @@ class Loader:
         self._loads.remove(load)
         if self._disk and load.pinned:
             self._disk.unpin(load.pinned)
+
+
+def _first_reads(reads: _Reads, pages: int) -> _Reads:
+    """Those of the first so many pages. The others are cancelled."""
+    kept = []
+    for count, future in reads:
+        if pages > 0:
+            kept.append((min(count, pages), future))
+        else:
+            future.cancel()
+        pages -= count
+    return kept

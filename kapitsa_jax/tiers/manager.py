@@ -11,7 +11,7 @@ from typing import Literal
 
 import numpy as np
 
-from kapitsa_jax.cache import placement
+from kapitsa_jax.cache import both_ends, placement
 from kapitsa_jax.cache.index import Reading, ResumePlan, Tier
 from kapitsa_jax.cache.keys import (
     BLOCK_TOKENS,
@@ -25,12 +25,14 @@ from kapitsa_jax.cache.nodes import Block, CheckpointUsage
 from kapitsa_jax.cache.outline import Outline
 from kapitsa_jax.cache.tree import dependents
 from kapitsa_jax.interface.device import Device
+from kapitsa_jax.interface.images import within
 from kapitsa_jax.interface.options import TierOptions
 from kapitsa_jax.interface.requests import Request, Tokens
 from kapitsa_jax.interface.stats import Stats
 from kapitsa_jax.tiers import erasure, exchange
 from kapitsa_jax.tiers.block_table import BlockTable, Lookup
 from kapitsa_jax.tiers.environment import Environment
+from kapitsa_jax.tiers.head import Head
 from kapitsa_jax.tiers.reuse import report_reuse
 from kapitsa_jax.tiers.stack import TierStack
 from kapitsa_jax.tiers.waiting import WaitPolicy
@@ -75,6 +77,16 @@ class CacheManager:
             return self._index.resident(lookup.prefix.keys, lookup.limit)
         return self._index.plan(lookup.prefix.keys, lookup.limit, lookup.read_limit)
 
+    def plan_both_ends(self, lookup: Lookup, best: ResumePlan) -> ResumePlan | None:
+        """A quicker plan than `best` for a device that has nothing else to do, if there is one."""
+        request, keys = lookup.request, lookup.prefix.keys
+        plan = both_ends.plan(self._index, keys, lookup.limit, lookup.read_limit, best)
+        if plan is None or request.background:
+            return None
+        # The rates know nothing of the vision tower.
+        images = within(request.images, plan.base * BLOCK_TOKENS, plan.depth * BLOCK_TOKENS)
+        return None if images else plan
+
     def should_wait(self, lookup: Lookup, plan: ResumePlan, blocks: int, running: int) -> bool:
         """Whether to let others pass it for now. Ask again from `lookup.deferred_until` on."""
         if self._waiting.awaits_lookups(lookup, plan):
@@ -102,11 +114,15 @@ class CacheManager:
         if lookup.reuse is None:
             lookup.turns = max(lookup.turns, self._turns(lookup, plan.depth))
         checkpoints = self._place_checkpoints(lookup, plan)
+        if plan.head:
+            checkpoints |= self._head_checkpoints(lookup, plan)
         self._tiers.touch(lookup.request, keys, plan, _hinted(lookup.request))
         pages = [block.page for block in held.path()] if held else []
         table = BlockTable(lookup, plan, pages, held, checkpoints, plan.depth)
         if plan.source == "device":
             self._resume(table)  # First, since taking pages may evict the snapshot.
+        elif plan.head:
+            table.snapshot = self._snapshot_at(held)
         own = self._pages.take(needed)
         assert own is not None
         table.incoming, table.spare = own[:incoming], own[incoming:][::-1]
@@ -115,6 +131,8 @@ class CacheManager:
             targets = pages[plan.on_device :] + table.incoming
             timeouts = self._waiting.timeouts(plan, len(targets))
             table.load = self._tiers.load(lookup.prefix, plan, targets, timeouts)
+            if plan.head:
+                table.head = Head(plan, table.load, self._device.capacity, self.rates, self._clock)
         return table
 
     # A running request.
@@ -136,6 +154,26 @@ class CacheManager:
         self._resume(table)
         return True
 
+    def join_ends(self, table: BlockTable) -> None:
+        """Takes in a load that its head has met. `table.snapshot` is empty if none is needed."""
+        lookup, plan, load, head = table.lookup, table.plan, table.load, table.head
+        assert load is not None and head is not None
+        if load.failed:
+            lookup.read_limit = head.tail - 1
+        self._tiers.loader.abandon(load)
+        snapshot, table.incoming, table.load, table.head = table.incoming, [], None, None
+        table.checkpoints = {d: anchor for d, anchor in table.checkpoints.items() if d > plan.depth}
+        if head.is_whole:
+            self._pages.pool.give(snapshot)
+            table.snapshot = ()
+            self._report(lookup, ResumePlan.resident(plan.base))
+            return
+        table.held = self._pages.seal(table.held, lookup.prefix, table.pages, plan.depth)
+        assert table.held is not None
+        self._add_checkpoint(lookup, table.held, snapshot, plan.depth in _hinted(lookup.request))
+        table.last_checkpoint = plan.depth
+        self._resume(table)
+
     def due_checkpoints(self, table: BlockTable, start: int, end: int) -> list[int]:
         """The depths that need a snapshot from a prefill between two positions."""
         if not self._snapshot_pages:
@@ -151,6 +189,9 @@ class CacheManager:
     def commit(self, table: BlockTable, end: int, snapshots: Mapping[int, Sequence[int]]) -> None:
         """Caches what a launched prefill computes up to a position, with snapshots by position."""
         lookup, depth = table.lookup, end // BLOCK_TOKENS
+        if table.head and table.load:
+            lookup.recomputed.update(range(table.head.depth, depth))
+            self._tiers.loader.shorten(table.load, table.head.advance(end))
         table.held = self._pages.seal(table.held, lookup.prefix, table.pages, depth)
         for passed in sorted(each for each in table.checkpoints if each <= depth):
             anchor = table.checkpoints.pop(passed)
@@ -180,6 +221,7 @@ class CacheManager:
     def distrust(self, lookup: Lookup) -> None:
         """Evicts from the device what a request computed, since that may not be finite."""
         depth = lookup.reuse.total // BLOCK_TOKENS if lookup.reuse else 0
+        depth = min([depth, *lookup.recomputed])
         if depth < len(lookup.prefix.keys) and (
             first := self._tree.find(lookup.prefix.keys, depth + 1)
         ):
@@ -324,6 +366,11 @@ class CacheManager:
         parting = self._index.match(lookup.prefix.keys, lookup.limit)
         return placement.place(plan.depth, end, {*hinted, parting})
 
+    def _head_checkpoints(self, lookup: Lookup, plan: ResumePlan) -> dict[int, bool]:
+        """The anchors that a head may pass, and the prefix's end in case it gets that far."""
+        hinted = _hinted(lookup.request) if self._snapshot_pages else ()
+        return {plan.depth: False} | {d: True for d in hinted if plan.base < d <= plan.depth}
+
     def _add_checkpoint(
         self, lookup: Lookup, block: Block[int], snapshot: Sequence[int], anchor: bool
     ) -> None:
@@ -337,11 +384,18 @@ class CacheManager:
         self._pages.add_checkpoint(block, snapshot, usage)
 
     def _resume(self, table: BlockTable) -> None:
-        if table.held and self._snapshot_pages:
-            assert table.held.checkpoint is not None
-            table.snapshot = table.held.checkpoint.snapshot
-        if (lookup := table.lookup).reuse is None:
-            lookup.reuse = report_reuse(self._index, lookup, table.plan, self._stats)
+        table.snapshot = self._snapshot_at(table.held)
+        self._report(table.lookup, table.plan)
+
+    def _snapshot_at(self, block: Block[int] | None) -> Sequence[int]:
+        if not (block and self._snapshot_pages):
+            return ()
+        assert block.checkpoint is not None
+        return block.checkpoint.snapshot
+
+    def _report(self, lookup: Lookup, plan: ResumePlan) -> None:
+        if lookup.reuse is None:
+            lookup.reuse = report_reuse(self._index, lookup, plan, self._stats)
 
 
 def _hinted(request: Request) -> set[int]:

@@ -84,7 +84,7 @@ class TierStack:
     def load(
         self, prefix: Prefix, plan: ResumePlan, targets: Sequence[int], timeouts: Timeouts
     ) -> PageLoad:
-        """Starts bringing up the blocks that a plan lacks, then its snapshot."""
+        """Starts bringing up a plan's blocks, then its snapshot; backwards if it has a head."""
         host, keys, last = self.index.host, prefix.keys, prefix.keys[plan.depth - 1]
         sources: list[HostPage | PageRef] = []
         if host:
@@ -96,7 +96,7 @@ class TierStack:
             sources += [PageRef(last, page, root) for page in range(self.index.snapshot_pages)]
         elif host and self.index.snapshot_pages:
             sources += host.checkpoints[last].snapshot
-        return self.loader.start(sources, targets, timeouts)
+        return self.loader.start(sources, targets, timeouts, backwards=bool(plan.head))
 
     def reserve(self, keys: Sequence[Key], limit: int) -> Key | None:
         """Keeps the deepest checkpoint in memory for a queued request, until `unreserve`."""

@@ -2,17 +2,22 @@
 
 import functools
 import itertools
+import math
+import threading
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from kapitsa_jax.cache import both_ends
 from kapitsa_jax.interface.device import Span
 from kapitsa_jax.interface.options import TierOptions
 from kapitsa_jax.interface.requests import Request, Sampling
 from kapitsa_jax.runner import compile_cache, cuda
 from kapitsa_jax.runner.transfers import PinnedTransfers
+from kapitsa_jax.tiers.disk import Disk
+from kapitsa_jax.tiers.head import Head
 from pallas_kernels import matmul
 from tests.runner.harness import PROMPT, fresh_engine, image, open_setup, setups, tokens, watch
 from tests.runner.host_driver import HostDriver
@@ -106,6 +111,31 @@ def test_restarted(opened, sampling, cold, tmp_path):
     run = watch(engine, request(sampling=sampling))
     engine.close()
     assert run.reuse.disk == 640
+    assert run.differences(cold) == []
+
+
+def test_from_both_ends(opened, tmp_path, monkeypatch):
+    prompt, has_head, read = tokens(5, 400), threading.Event(), Disk._read  # It has no image.
+    engine = fresh_engine(opened, TierOptions(cache_dir=tmp_path, host_cache_gib=0))
+    cold = watch(engine, request(prompt))
+    engine.close()
+
+    def two_blocks(head, *_):
+        if head.depth == 2:
+            has_head.set()
+        return int(head.depth < 2)
+
+    # Whatever this machine's speeds, the ends meet at 128.
+    monkeypatch.setattr(both_ends, "_LEAST_SHARE", -math.inf)
+    monkeypatch.setattr(both_ends, "_LEAST_SECONDS", -math.inf)
+    monkeypatch.setattr(Head, "next_blocks", two_blocks)
+    monkeypatch.setattr(Disk, "_read", lambda *given: read(*given) if has_head.wait(20) else [])
+    engine = fresh_engine(opened, TierOptions(cache_dir=tmp_path, host_cache_gib=0))
+    engine.reading = "measured"
+    engine.run([request(tokens(6, 10), max_tokens=1)])  # So that prefill has a rate.
+    run = watch(engine, request(prompt))
+    engine.close()
+    assert (run.reuse.disk, engine.stats.tokens_computed) == (384 - 128, 10 + 128 + 16)
     assert run.differences(cold) == []
 
 

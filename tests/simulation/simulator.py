@@ -10,6 +10,7 @@ import errno
 import functools
 import itertools
 import logging
+import math
 import sys
 from pathlib import Path
 from unittest import mock
@@ -18,6 +19,7 @@ from kapitsa_jax.cache.keys import hash_prefix, root_key
 from kapitsa_jax.engine.core import Engine
 from kapitsa_jax.interface.options import TierOptions
 from kapitsa_jax.interface.requests import Request, Sampling
+from kapitsa_jax.tiers.manager import CacheManager
 from tests.audit import audit
 from tests.simulation.bucket import Bucket
 from tests.simulation.world import Crash, Files, Volume, World
@@ -199,6 +201,24 @@ class Simulation:
         assert self.world.active, "the step loop calls the bucket"
         if self.happens("refusal"):
             raise OSError(errno.EIO, "it answered with status 503")
+
+    def counting_heads(self):
+        """Notes how each restore from both ends comes to its end."""
+        seen, join_ends, free = self.seen, CacheManager.join_ends, CacheManager.free
+
+        def joining(cache, table):
+            head, failed = table.head, table.load.failed
+            seen["ends met"] += table.plan.base < head.depth < table.plan.depth
+            seen["head was whole"] += head.is_whole
+            seen["head reached a bad block"] += failed and not head.is_whole
+            seen["head stood in for a snapshot"] += failed and head.is_whole
+            join_ends(cache, table)
+
+        def freeing(cache, table):
+            seen["head interrupted"] += bool(table.head)
+            free(cache, table)
+
+        return mock.patch.multiple(CacheManager, join_ends=joining, free=freeing)
 
     def check_quota(self):
         assert self.volume.used() <= self.quota, "the quota does not hold"
@@ -388,7 +408,12 @@ def simulate(seed):
         "kapitsa_jax.tiers.loader._JOB_BYTES": rng.choice([1, 3]) * PAGE_BYTES,
         "kapitsa_jax.tiers.loader._READ_AHEAD_BYTES": rng.choice([1, 100]) * PAGE_BYTES,
     }
+    if rng.random() < 0.8:  # Both ends are used even where that cannot pay.
+        shrunk["kapitsa_jax.cache.both_ends._LEAST_SHARE"] = -math.inf
+        shrunk["kapitsa_jax.cache.both_ends._LEAST_SECONDS"] = -math.inf
+        shrunk["kapitsa_jax.cache.both_ends._MOST_IN_UPPER_TIERS"] = 1
     with contextlib.ExitStack() as stack:
+        stack.enter_context(simulation.counting_heads())
         for name, value in shrunk.items():
             stack.enter_context(mock.patch(name, value))
         try:

@@ -17,6 +17,7 @@ MUST_HAPPEN = [
     *("refusal", "outage", "lag", "spoil", "expiry"),
     *("reused_remote", "remote_errors", "remote_damaged", "remote_skipped_writes"),
     *("complete", "new", "diverged", "no_checkpoint", "evicted", "unreadable"),
+    *("ends met", "head was whole", "head interrupted", "head stood in for a snapshot"),
 ]
 
 

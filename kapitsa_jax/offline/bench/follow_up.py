@@ -15,6 +15,7 @@ from kapitsa_jax.offline.bench.workload import TOP_P, Prompts, Sizes
 
 _SECTION = "follow_up"
 _REPLY_TOKENS = 8  # Enough to show that decode carries on from the restored state.
+_HOW = {"always": "read forced", "never": "recomputed", "measured": "left to choose"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +100,10 @@ def time_follow_up(watch: Stopwatch, roofline: Roofline, sizes: Sizes) -> list[R
     tiers = conversation.lower_tiers()
     for tier in tiers:
         # Forced reads come first, so that the engine has measured rates when it chooses.
-        measured += [conversation.turns(tier, "always"), conversation.turns(tier, "measured")]
+        measured.append(conversation.turns(tier, "always"))
+        if tier == "disk":
+            measured.append(conversation.turns(tier, "never"))
+        measured.append(conversation.turns(tier, "measured"))
     shared = watch.engine.capacity.slots > 1 and conversation.leaves_room
     slowdowns = {tier: conversation.slowdown_of_others(tier) for tier in tiers if shared}
     # Last, so that moving the conversation down never has to move these too.
@@ -114,6 +118,9 @@ def time_follow_up(watch: Stopwatch, roofline: Roofline, sizes: Sizes) -> list[R
             result = roofline.restored(result, turns.tier, tokens, extra)
         if turns.reading == "always" and turns.tier in slowdowns:
             result.details["others_decode_slowdown"] = slowdowns[turns.tier]
+        if turns.reading == "measured" and turns.tier == "disk":
+            alone = (t.seconds for t in measured if t.tier == "disk" and t is not turns)
+            result.details["of_the_better_alone"] = turns.seconds / min(alone)
         results.append(result)
     return results
 
@@ -129,10 +136,10 @@ def first_token_seconds(watch: Stopwatch, sizes: Sizes) -> dict[str, float]:
 
 
 def _result(turns: _Turns, cold: TimedReply, cold_seconds: float) -> Result:
-    how = ", read forced" if turns.reading == "always" else ", left to choose"
+    how = "" if turns.tier == "device" else f", {_HOW[turns.reading]}"
     return Result(
         _SECTION,
-        f"Follow-up from {turns.tier}{'' if turns.tier == 'device' else how}",
+        f"Follow-up from {turns.tier}{how}",
         turns.seconds * 1e3,
         "ms",
         same_bits=turns.run.tokens == cold.tokens,

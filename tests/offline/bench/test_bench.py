@@ -35,6 +35,10 @@ def test_each_tier_serves_its_own_follow_up(tmp_path):
         assert (result.details["reused_tokens"], result.same_bits) == (960, True)
     for source in ("host", "disk"):
         assert results[f"Follow-up from {source}, left to choose"].same_bits
+    read, recomputed, chosen = (r for work, r in results.items() if "from disk" in work)
+    assert (recomputed.details["reused_tokens"], recomputed.same_bits) == (0, True)
+    ratio = chosen.value / min(read.value, recomputed.value)
+    assert chosen.details["of_the_better_alone"] == pytest.approx(ratio)
 
 
 def test_a_tier_that_is_off_gets_no_row():
