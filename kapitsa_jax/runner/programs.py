@@ -13,7 +13,7 @@ from jax import lax
 from kapitsa_jax.models import snapshots
 from kapitsa_jax.models.config import Config
 from kapitsa_jax.models.step import Batch, Params, State, commit, head_of, logits, step
-from kapitsa_jax.runner import cycle, sampler, sharding
+from kapitsa_jax.runner import cycle, page_table, sampler, sharding
 from kapitsa_jax.runner.encoder import IMAGE_INPUT_COLUMNS, EncoderPlan
 from kapitsa_jax.runner.kernels import kernel_choices
 from kapitsa_jax.runner.plan import RunnerPlan
@@ -214,6 +214,7 @@ def lower_programs(plan: RunnerPlan, start: Start) -> None:
             add(("sample", rows, greedy), sample, config, backend, *given, mask, donate="state")
     bias = jax.ShapeDtypeStruct((config.vocab_size,), jnp.float32)
     add("adjust", adjust, sampler_state, ints(), ints(config.vocab_size), bias, donate="state")
+    add("patch", page_table.patch, table, ints(page_table.PATCH_ENTRIES, 3))
     if capacity.snapshot_pages:
         add("save", snapshots.save, state, ints(), ints(capacity.snapshot_pages), donate="state")
         add(

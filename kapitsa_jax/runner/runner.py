@@ -20,6 +20,7 @@ from kapitsa_jax.models.step import Params, State, head_of
 from kapitsa_jax.runner import compile_cache, cycle, interpreter, programs, sampler
 from kapitsa_jax.runner.encoder import Encoder, Encoding
 from kapitsa_jax.runner.kernels import describe_kernels
+from kapitsa_jax.runner.page_table import PageTable
 from kapitsa_jax.runner.plan import RunnerPlan
 from kapitsa_jax.runner.provenance import Provenance
 from kapitsa_jax.runner.sampler import Field
@@ -100,9 +101,7 @@ class Runner:
             for rows in {*plan.decode_rows, *plan.cycle_rows}
         }
         self._shifts = [0] * plan.slots  # Of rotary positions, as each slot's last span said.
-        self._pages: list[list[int]] = [[] for _ in range(plan.slots)]
-        self._table = np.zeros(plan.table_shape, np.int32)
-        self._device_table: jax.Array | None = None
+        self._table = PageTable(self._put(np.zeros(plan.table_shape, np.int32)), compiled["patch"])
         staging = programs.staging_shape(plan)
         if plan.backend.shards > 1:
             staging = shards.whole_shape(staging, PAGES, plan.backend.shards)
@@ -154,7 +153,7 @@ class Runner:
             self._shifts[span.slot] = span.image_inputs.shift if span.image_inputs else 0
         image_inputs = self.encoder.prefill_arguments(spans, offsets, rows) if self.encoder else ()
         self.state, last_hidden, hidden = self.programs["prefill", rows](
-            self.params, self.state, inputs, self._page_table(spans), *image_inputs
+            self.params, self.state, inputs, self._table.covering(spans), *image_inputs
         )
         for row, pages in saves:
             self._move("save", row, pages)
@@ -184,7 +183,7 @@ class Runner:
             for r in rows
         ]
         self.state, hidden = self.programs["decode", size](
-            self.params, self.state, self._sampler.last, inputs, self._page_table(rows)
+            self.params, self.state, self._sampler.last, inputs, self._table.covering(rows)
         )
         return _Forward(functools.partial(self._sample_rows, rows, hidden))
 
@@ -195,7 +194,7 @@ class Runner:
         held = self.state.draft
         # The ring lags a cycle behind, and drafting itself adds the newest positions.
         missing = min(end - max(known - MAX_RUN, 0), plan.config.drafter.window)
-        table = self._page_table([DraftRun(slot, 0, pages)])
+        table = self._table.covering([DraftRun(slot, 0, pages)])
         for back in reversed(range(0, missing, plan.ingest_rows)):
             stretch = (number, np.int32(end - back), table)
             held = self.programs["ingest"](self._drafting, self.state.pool, held, *stretch)
@@ -217,11 +216,11 @@ class Runner:
     def draft(self, runs: Sequence[DraftRun], at_least: int = 0) -> None:
         size = _fit(self.plan.cycle_sequences, max(len(runs), at_least))
         slots = np.array([run.slot for run in runs] + [-1] * (size - len(runs)), np.int32)
-        held = (self.state.pool, self.state.draft, slots, self._page_table(runs))
+        held = (self.state.pool, self.state.draft, slots, self._table.covering(runs))
         self.state = self.state.replace(draft=self.programs["draft", size](self._drafting, *held))
 
     def verify(self, runs: Sequence[DraftRun], at_least: int = 0) -> _Step:
-        table = self._page_table(runs)
+        table = self._table.covering(runs)
         rows = [
             (run.slot, i, run.drafts + 1, self._shifts[run.slot])
             for run in runs
@@ -265,7 +264,7 @@ class Runner:
             token[rows], following[rows] = run.tokens[:-1], run.tokens[1:]
             position[rows], count[rows.start] = run.position + np.arange(length), length
             reported.append((slice(end - run.scored, end), top))
-        self.state, out = self._force(self.params, self.state, inputs, self._page_table(runs))
+        self.state, out = self._force(self.params, self.state, inputs, self._table.covering(runs))
         out.copy_to_host_async()
 
         def read() -> list[Result]:
@@ -320,18 +319,6 @@ class Runner:
         if self.capacity.snapshot_pages:
             numbers = np.array(pages, np.int32)
             self.state = self.programs[program](self.state, np.int32(row), numbers)
-
-    def _page_table(self, users: Sequence[Span | Row | DraftRun | ForcedRun]) -> jax.Array:
-        """The table is large and seldom changes, so it is sent only when it has."""
-        for user in users:
-            known, pages = self._pages[user.slot], list(user.pages)
-            if known != pages:
-                same = len(known) if pages[: len(known)] == known else 0
-                self._table[user.slot, same : len(pages)] = pages[same:]
-                self._pages[user.slot], self._device_table = pages, None
-        if self._device_table is None:
-            self._device_table = self._put(self._table.copy())
-        return self._device_table
 
     def _score(
         self, spans: Sequence[Span], offsets: list[int], hidden: jax.Array
