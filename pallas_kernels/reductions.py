@@ -67,13 +67,24 @@ def first_ids(rank: jax.Array, count: int) -> jax.Array:
 
 
 def _first(rank: jax.Array, ids: jax.Array, count: int) -> jax.Array:
-    """Counts what comes before each id. The barriers keep each stage from being computed again."""
+    """Counts what comes before each id. The barriers keep each stage from being computed again.
+
+    Both reductions have two results. XLA gives a plain one to Triton, in tiles that are so large
+    that they take minutes to compile.
+    """
     rank, ids = lax.optimization_barrier((rank, ids))
     own, other = rank[:, :, None], rank[:, None]
-    before = (other < own) | ((other == own) & (ids[:, None] < ids[:, :, None]))
-    place = lax.optimization_barrier(before.sum(axis=2, dtype=jnp.int32))
-    found = jnp.where(place[:, None] == jnp.arange(count)[:, None], ids[:, None], 0)
-    return lax.optimization_barrier(found.sum(axis=2))
+    before = [other < own, (other == own) & (ids[:, None] < ids[:, :, None])]
+    better, tied = _sums([each.astype(jnp.uint32) for each in before], 2)
+    place = lax.optimization_barrier(better + tied)
+    index = jnp.argmax(place[:, None] == jnp.arange(count, dtype=jnp.uint32)[:, None], axis=2)
+    return lax.optimization_barrier(jnp.take_along_axis(ids, index, axis=1, mode="clip"))
+
+
+def _sums(terms: list[jax.Array], axis: int) -> list[jax.Array]:
+    """Of uint32 arrays, in one reduction."""
+    zeros = [np.uint32(0)] * len(terms)
+    return lax.reduce(terms, zeros, lambda a, b: jax.tree.map(lax.add, a, b), [axis])
 
 
 def _edge(rank: jax.Array, weight: jax.Array, wanted: jax.Array) -> jax.Array:
@@ -85,9 +96,7 @@ def _edge(rank: jax.Array, weight: jax.Array, wanted: jax.Array) -> jax.Array:
         unit = jnp.uint32(1) << (32 - bits * (turn + 1)).astype(jnp.uint32)
         # One reduction with many results reads the row once.
         terms = [jnp.where(rank < edge + digit * unit, weight, 0) for digit in range(1, 1 << bits)]
-        zeros = [np.uint32(0)] * len(terms)
-        sums = lax.reduce(terms, zeros, lambda a, b: jax.tree.map(lax.add, a, b), [1])
-        short = jnp.stack(sums, axis=1) < wanted
+        short = jnp.stack(_sums(terms, 1), axis=1) < wanted
         return edge + short.sum(axis=1, keepdims=True, dtype=jnp.uint32) * unit
 
     return lax.fori_loop(0, 32 // bits, refine, jnp.zeros_like(wanted), unroll=bits > 1)
