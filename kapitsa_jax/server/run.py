@@ -28,7 +28,7 @@ from kapitsa_jax.console import say
 from kapitsa_jax.errors import StartupError
 from kapitsa_jax.interface.options import TierOptions
 from kapitsa_jax.models.loading.source import Source
-from kapitsa_jax.server import watchdog
+from kapitsa_jax.server import heap, watchdog
 from kapitsa_jax.server.app import create_app
 from kapitsa_jax.server.context import ServerState
 from kapitsa_jax.server.generation import Generator
@@ -81,6 +81,7 @@ class _Server:
         await runner.setup()
         state = self._state
         upkeep = [asyncio.create_task(state.options.keys.follow_files())]
+        upkeep.append(asyncio.create_task(heap.keep_trimming()))
         try:
             await web.SockSite(runner, self._listener, backlog=_BACKLOG).start()
             link = await self._load(find, opener)
