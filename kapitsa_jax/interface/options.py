@@ -9,7 +9,7 @@ from kapitsa_jax.store.folder_limits import FolderLimits
 from kapitsa_jax.store.write_budget import DAY
 
 MAX_IMAGE_TOKENS = 16384
-MOST_SEQUENCES = 128  # The decode kernels hold a row of results in registers.
+MOST_SEQUENCES = 256
 QUANTIZATIONS = ("fp8", "int4", "nvfp4")
 ACTIVATIONS = ("auto", "fp8", "unquantised")
 KV_CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3")  # The last two are the same.

@@ -29,7 +29,8 @@ PROBE_SLOTS, PROBE_PAGES = 2, 4
 STEP_SPANS = 8
 WANTED_CONTEXT = 32768  # Defaults shrink until this many tokens fit.
 _MOST_STEP_TOKENS = 16384
-_GPU_SLOTS, _CPU_SLOTS = 64, 8
+GPU_SLOTS, _CPU_SLOTS = 64, 8
+_MORE_SLOTS_SHARE = 0.2  # Of the cache, the most that slots beyond GPU_SLOTS may take.
 _TRANSFER_BUFFERS = 8
 _LOGIT_BYTES = 24  # Of working room, for each logit of a verified row.
 _MANY_FORCED_ROWS = 512  # Where such a step takes a sixteenth of the memory at most.
@@ -243,11 +244,11 @@ def usual_budget(
         raise StartupError(f"--step_tokens must be a multiple of {GRID} up to {_MOST_STEP_TOKENS}.")
     if not 0 <= options.image_tokens <= MAX_IMAGE_TOKENS:
         raise StartupError(f"--max_image_tokens must be from 0 to {MAX_IMAGE_TOKENS}.")
-    slots = options.max_sequences or (_CPU_SLOTS if hardware.cpu else _GPU_SLOTS)
+    slots = options.max_sequences or (_CPU_SLOTS if hardware.cpu else GPU_SLOTS)
     if slots > MOST_SEQUENCES:
         raise StartupError(f"--max_sequences must be at most {MOST_SEQUENCES}.")
     sizes = Sizes(
-        max_sequences=slots,
+        max_sequences=min(slots, _most_slots(config, packing.backend)),
         step_tokens=step_tokens,
         step_checkpoints=4,
         verified_rows=NARROW_ROWS if packing.backend.gpu_kernels else 2 * MAX_RUN,
@@ -267,7 +268,8 @@ def usual_budget(
     slot_bytes = budget.slot_bytes
     while slots > 1 and slots * slot_bytes > spare // 3:
         slots //= 2
-    return budget.at(dataclasses.replace(sizes, max_sequences=slots))
+    budget = budget.at(dataclasses.replace(sizes, max_sequences=slots))
+    return _with_more_slots(budget) if slots == GPU_SLOTS else budget
 
 
 def fit(usual: Budget) -> tuple[Budget, int]:
@@ -307,7 +309,8 @@ def describe_cuts(usual: Budget, budget: Budget) -> tuple[str, ...]:
     before, after = usual.sizes, budget.sizes
     if not after.tight:
         return ()
-    slots, images = usual.options.max_sequences or _GPU_SLOTS, after.max_image_tokens
+    slots = before.max_sequences if usual.options.max_sequences else GPU_SLOTS
+    images = after.max_image_tokens
     cuts = {
         "a smaller workspace": True,
         f"{after.max_sequences} sequences at once, not {slots}": after.max_sequences < slots,
@@ -322,9 +325,27 @@ def describe_cuts(usual: Budget, budget: Budget) -> tuple[str, ...]:
     return tuple(words for words, made in cuts.items() if made)
 
 
+def _most_slots(config: Config, backend: Backend) -> int:
+    """The experts' decode kernels hold a result for every row in registers."""
+    return NARROW_ROWS if backend.gpu_kernels and costs.chosen_share(config) else MOST_SEQUENCES
+
+
+def _with_more_slots(usual: Budget) -> Budget:
+    """An idle slot takes memory too, so more must cost no context and little of the cache."""
+    backend, chosen = usual.packing.backend, usual
+    if not backend.hopper or usual.options.device_cache_gib or usual.context < WANTED_CONTEXT:
+        return usual
+    while (slots := 2 * chosen.sizes.max_sequences) <= _most_slots(usual.config, backend):
+        more = usual.at(dataclasses.replace(usual.sizes, max_sequences=slots))
+        if more.context < usual.context or more.pages < (1 - _MORE_SLOTS_SHARE) * usual.pages:
+            break
+        chosen = more
+    return chosen
+
+
 def _cut(usual: Budget, cuts: Sequence[_Cut]) -> Budget:
     # The probe's slots exist anyway.
-    slots = usual.options.max_sequences or max(usual.sizes.max_sequences, PROBE_SLOTS)
+    slots = max(usual.sizes.max_sequences, 1 if usual.options.max_sequences else PROBE_SLOTS)
     sizes: dict[str, Any] = vars(usual.sizes) | {"max_sequences": slots, "tight": True}
     for name, limit in cuts:
         sizes[name] = min(sizes[name], limit)

@@ -28,6 +28,7 @@ from kapitsa_jax.runner.kernels import choose_backend, refuse_fallback
 from kapitsa_jax.runner.memory import GIB, PROBE_PAGES, PROBE_SLOTS, STEP_SPANS, cycle_sizes
 from pallas_kernels import GRID
 from pallas_kernels.backend import Backend, Kernels
+from pallas_kernels.matmul_narrow import NARROW_ROWS
 from pallas_kernels.metadata import MAX_RUN
 
 
@@ -177,7 +178,7 @@ def _plan(
     # Dead rows cost little in any back end, so a few sizes are enough.
     prefill_rows = _ladder(256, sizes.step_tokens)
     fewest = STEP_SPANS if backend.gpu_kernels else max(STEP_SPANS, 2 * backend.decode_tile)
-    decode_rows = _ladder(fewest, capacity.slots)
+    decode_rows = _decode_ladder(fewest, capacity.slots)
     return RunnerPlan(
         config,
         hardware,
@@ -254,6 +255,14 @@ def _param_shapes(config: Config, packing: Packing, files: WeightFiles | None) -
         return params
     own = files.under(ROOT) if files and isinstance(drafter, Mtp) else None
     return params.replace(drafter=DrafterSource(drafter, own).shapes(packing))
+
+
+def _decode_ladder(fewest: int, slots: int) -> tuple[int, ...]:
+    """More slots only add sizes, so that they slow no smaller batch."""
+    rows = -(-slots // fewest) * fewest
+    larger = (min(rows, NARROW_ROWS), *range(2 * NARROW_ROWS, rows + NARROW_ROWS, NARROW_ROWS))
+    usual = _ladder(fewest, min(slots, memory.GPU_SLOTS))
+    return usual + tuple(size for size in larger if size > usual[-1])
 
 
 def _ladder(smallest: int, largest: int) -> tuple[int, ...]:

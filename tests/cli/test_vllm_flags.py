@@ -21,7 +21,7 @@ def ours(line):
         ("--no-allow-no-key", "--noallow_no_key"),
         ("--max-model-len 32K --max_model_len=1.5k", "--max_context=32768 --max_context=1500"),
         ("--max-model-len -1 --dtype float", "--dtype=float32"),
-        ("-tp 2 --max-num-seqs 256", "--tensor_parallel=2 --max_sequences=128"),
+        ("-tp 2 --max-num-seqs 512", "--tensor_parallel=2 --max_sequences=256"),
         ("--kv-cache-dtype fp8_e4m3", "--kv_cache_dtype=fp8_e4m3"),
         ("-q modelopt --quantization fp8", "--quantization=fp8"),
         (

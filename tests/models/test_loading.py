@@ -191,7 +191,7 @@ def test_the_context_is_what_fits():
         ({"max_context": 300000}, "the model's limit, 262144"),
         ({"max_context": 100000, "device_cache_gib": 1.0}, "what fits the cache"),
         ({"step_tokens": 100}, "multiple of 64"),
-        ({"max_sequences": 1000}, "at most 128"),
+        ({"max_sequences": 1000}, "at most 256"),
         ({"kernels": "mosaic", "dtype": "float32"}, "needs --dtype=bfloat16"),
         ({"kernels": "mosaic", "hardware": CPU}, "needs a Hopper GPU"),
     ],

@@ -104,13 +104,30 @@ def test_an_image_that_no_longer_fits_is_refused_and_never_scaled_further():
     ],
 )
 def test_where_everything_fits_nothing_shrinks(hardware, options, sizes):
-    planned = plan_for(137 * GIB, hardware, **options)
+    planned = plan_for(137 * GIB, hardware, max_sequences=64, **options)
     c = planned.capacity
     found = (c.pages, c.slots, c.step_tokens, c.transfer_pages, c.most_drafts, planned.device_bytes)
     assert found == sizes
     assert (c.step_checkpoints, c.image_tokens) == (4, 16384)
     assert (planned.cycle_rows, c.forced_rows) == (((16, 64), 512) if hardware.hopper else ((), 32))
     assert not planned.shrunk and not planned.tight
+
+
+@pytest.mark.parametrize(
+    ("gib", "preset", "options", "rows"),
+    [
+        (137, "qwen3.5-4b", {}, (8, 32, 64, 128, 256)),
+        (77, "qwen3.5-4b", {}, (8, 32, 64, 128)),
+        (40, "qwen3.5-4b", {}, (8, 32, 64)),
+        (137, "qwen3.5-4b", {"device_cache_gib": 60.0}, (8, 32, 64)),
+        (137, "qwen3.5-4b", {"max_sequences": 130}, (8, 32, 64, 128, 256)),
+        (137, "qwen3.5-35b-a3b", {"max_sequences": 256}, (8, 32, 64, 128)),
+    ],
+)
+def test_more_sequences_run_where_they_take_little_of_the_cache(gib, preset, options, rows):
+    planned = plan_for(gib * GIB, preset=preset, quantization=None, **options)
+    assert planned.decode_rows == rows and rows[-2] < planned.capacity.slots <= rows[-1]
+    assert planned.capacity.max_context == planned.config.max_context and not planned.shrunk
 
 
 @pytest.mark.parametrize("seed", range(40 if FULL else 3))
