@@ -12,7 +12,7 @@ from kapitsa_jax.engine.embeddings import Embeddings
 from kapitsa_jax.engine.prefill import Prefiller, ScheduledSpan
 from kapitsa_jax.engine.scheduler import Scheduler
 from kapitsa_jax.engine.sequence import Allocation, Sequence
-from kapitsa_jax.engine.speculation import Cycle, Speculator, must_wait
+from kapitsa_jax.engine.speculation import Cycle, Speculator, can_join_cycle, must_wait
 from kapitsa_jax.errors import NON_FINITE, RequestError
 from kapitsa_jax.interface.device import Device, Row, Step
 from kapitsa_jax.interface.requests import Output, Token
@@ -247,8 +247,8 @@ class Batcher:
     def _decode(self, replies: list[Sequence]) -> bool:
         batch_size = self._batch_size()
         drafts = self.speculator.choose(replies, batch_size)
-        if drafts is not None:  # A cycle needs its masks at once.
-            replies = [sequence for sequence in replies if not sequence.awaits_mask]
+        if drafts is not None:
+            replies = list(filter(can_join_cycle, replies))
             drafts = self.speculator.choose(replies, batch_size) if replies else None
         if must_wait(replies, drafts):
             return False

@@ -94,6 +94,11 @@ class Speculator:
         allocation.drafter_position = allocation.position
 
 
+def can_join_cycle(sequence: Sequence) -> bool:
+    """A cycle needs its masks at once. And no first token waits for a drafter to be synced."""
+    return bool(sequence.generated) and not sequence.awaits_mask
+
+
 def must_wait(sequences: list[Sequence], drafts: int | None) -> bool:
     """Whether a step in flight has to be read first.
 

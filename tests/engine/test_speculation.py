@@ -44,8 +44,20 @@ def test_a_reply_runs_to_the_end_of_the_context():
 def test_the_next_cycle_is_launched_before_this_one_is_read():
     rig = drafting_rig(lambda _: 3, drafts=7, lookahead=1)
     rig.submit(tokens(0, 60), 200)
-    rig.step(6)
+    rig.step(7)
     assert len(rig.launched("cycle")) == 5 and rig.stats.draft_cycles == 4
+
+
+@pytest.mark.parametrize("neighbours", [0, 1])
+def test_a_first_token_is_read_before_its_sequence_drafts(neighbours):
+    rig = drafting_rig(lambda _: 3, drafts=3)
+    others = [rig.submit(tokens(1, 10), 200) for _ in range(neighbours)]
+    rig.step(5)
+    asked = rig.submit(tokens(0, 128), 20)
+    rig.until(lambda: rig.outputs[asked.id])
+    assert all(len(runs) == neighbours for runs in rig.launched("cycle"))
+    rig.finish(asked, *others)
+    assert max(map(len, rig.launched("cycle"))) == neighbours + 1 and not rig.launched("decode")
 
 
 @pytest.mark.parametrize(("seconds", "unread"), [(0.003, 3), (0.02, 1)])
