@@ -83,8 +83,8 @@ KERNELS = flags.DEFINE_enum(
     "kernels",
     None,
     ["mosaic", "portable", "xla"],
-    "mosaic is for Hopper GPUs, and portable (experimental) for NVIDIA GPUs from Ampere on. "
-    "Default: on a Hopper GPU, mosaic for each op whose shapes it takes; otherwise xla.",
+    "mosaic is for Hopper GPUs, and portable for NVIDIA GPUs from Ampere on. "
+    "Default: the first that the device runs, for each op whose shapes it takes.",
 )
 TENSOR_PARALLEL = flags.DEFINE_integer(
     "tensor_parallel", 1, "Devices that share the model's weights and state.", lower_bound=1

@@ -15,9 +15,8 @@ from pallas_kernels.matrices import quantised_parts
 from pallas_kernels.quantised import Quantised
 
 _NAMES = {Kernels.MOSAIC: "Mosaic", Kernels.PORTABLE: "portable", Kernels.XLA: "XLA"}
-# Without `--kernels`: the first that the device and dtype allow. The portable kernels belong
-# second, once they have run on a GPU.
-_DEFAULTS = (Kernels.MOSAIC, Kernels.XLA)
+# Without `--kernels`: the first that the device and dtype allow.
+_DEFAULTS = (Kernels.MOSAIC, Kernels.PORTABLE, Kernels.XLA)
 XLA_ON_GPU = Backend(prefill_tile=128, decode_tile=8, key_pages=32)
 
 
@@ -40,17 +39,6 @@ def choose_kernels(dtype: jnp.dtype, asked: str | None, hardware: Hardware) -> K
     if lacking := _lacking(Kernels(asked), dtype, hardware):
         raise StartupError(f"--kernels={asked} needs {' and '.join(lacking)}.")
     return Kernels(asked)
-
-
-def suggest_portable(dtype: jnp.dtype, asked: str | None, hardware: Hardware) -> str | None:
-    """A line for those who get XLA by default on a GPU that has kernels."""
-    by_default = not asked and choose_kernels(dtype, asked, hardware) is Kernels.XLA
-    if not by_default or _lacking(Kernels.PORTABLE, dtype, hardware):
-        return None
-    return (
-        "XLA is slow on a GPU. --kernels=portable selects kernels for this card, which are "
-        "experimental: they have been compiled for it, but not yet run on one."
-    )
 
 
 def choose_backend(

@@ -36,7 +36,7 @@ from kapitsa_jax.runner.hardware import (
     unclaimed_gpu_bytes,
 )
 from kapitsa_jax.runner.kernel_check.check import check_kernels
-from kapitsa_jax.runner.kernels import describe_kernels, describe_weights, suggest_portable
+from kapitsa_jax.runner.kernels import describe_kernels, describe_weights
 from kapitsa_jax.runner.memory import GIB
 from kapitsa_jax.runner.opener import find_model
 from kapitsa_jax.runner.plan import RunnerPlan, make_plan, share_gpu
@@ -94,8 +94,6 @@ def start_device(source: Source, files: WeightFiles | None, options: ModelOption
     if plan.config.drafter != drafter:  # The plan has left a default one out.
         name, found = "ngram" if plan.config.drafter else "none", None
     _announce(options.model, plan, name, random=files is None)
-    if suggestion := suggest_portable(plan.dtype, options.kernels, hardware):
-        say(suggestion)
     try:
         # Tracing leaves millions of objects, and searching them for cycles is slow.
         with interpreter.without_collections():

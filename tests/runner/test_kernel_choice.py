@@ -14,7 +14,7 @@ from kapitsa_jax.models.fingerprint import fingerprint
 from kapitsa_jax.models.loading.source import find_source
 from kapitsa_jax.runner import cycle, programs
 from kapitsa_jax.runner.hardware import Hardware
-from kapitsa_jax.runner.kernels import describe_kernels, suggest_portable
+from kapitsa_jax.runner.kernels import describe_kernels
 from kapitsa_jax.runner.memory import GIB
 from kapitsa_jax.runner.plan import make_plan
 from kapitsa_jax.runner.programs import ints
@@ -78,18 +78,19 @@ def test_kernels_that_cannot_run_are_refused(hardware, options, refusal):
 
 
 @pytest.mark.parametrize(
-    ("hardware", "asked", "kernels", "suggested"),
+    ("hardware", "options", "kernels"),
     [
-        (RTX_3090, None, "XLA kernels", True),
-        (RTX_3090, "xla", "XLA kernels", False),
-        (T4, None, "XLA kernels", False),
-        (H100, None, "Mosaic kernels", False),
+        (H100, {}, "Mosaic"),
+        (RTX_3090, {}, "portable"),
+        (dataclasses.replace(RTX_3090, capability=(10, 0)), {}, "portable"),
+        (dataclasses.replace(RTX_3090, capability=(12, 0)), {}, "portable"),
+        (RTX_3090, {"kernels": "xla"}, "XLA"),
+        (RTX_3090, {"dtype": "float32"}, "XLA"),
+        (T4, {}, "XLA"),
     ],
 )
-def test_start_up_names_the_flag_where_it_would_help(hardware, asked, kernels, suggested):
-    plan = plan_for("smollm2-135m", hardware=hardware, kernels=asked)
-    line = suggest_portable(plan.dtype, asked, hardware)
-    assert (described(plan), "--kernels=portable" in (line or "")) == (kernels, suggested)
+def test_a_card_gets_the_fastest_kernels_that_it_runs(hardware, options, kernels):
+    assert described(plan_for("smollm2-135m", hardware=hardware, **options)) == f"{kernels} kernels"
 
 
 def test_a_step_with_fallbacks_lowers_to_both_kinds():
