@@ -33,7 +33,7 @@ GPU_SLOTS, _CPU_SLOTS = 64, 8
 _MORE_SLOTS_SHARE = 0.2  # Of the cache, the most that slots beyond GPU_SLOTS may take.
 _TRANSFER_BUFFERS = 8
 _LOGIT_BYTES = 24  # Of working room, for each logit of a verified row.
-_MANY_FORCED_ROWS = 512  # Where such a step takes a sixteenth of the memory at most.
+_MANY_FORCED_ROWS = 512
 
 
 @dataclasses.dataclass(frozen=True)
@@ -256,19 +256,14 @@ def usual_budget(
         max_image_tokens=options.image_tokens,
         drafter=isinstance(config.drafter, Mtp),
     )
-    budget = Budget(config, params, packing, hardware, options, free, sizes)
-    # The experts' decode kernels take few rows.
-    dense = not any(isinstance(layer.mixer, costs.Sparse) for layer in config.layers)
-    roomy = _MANY_FORCED_ROWS * budget.verified_row_bytes <= free // 16
-    if packing.backend.gpu_kernels and dense and roomy:
-        budget = budget.at(sizes := dataclasses.replace(sizes, verified_rows=_MANY_FORCED_ROWS))
+    budget = _with_more_forced_rows(Budget(config, params, packing, hardware, options, free, sizes))
     if options.max_sequences:
         return budget
     spare = free - size_of(params) - (budget.tower.device_bytes if budget.tower else 0)
     slot_bytes = budget.slot_bytes
     while slots > 1 and slots * slot_bytes > spare // 3:
         slots //= 2
-    budget = budget.at(dataclasses.replace(sizes, max_sequences=slots))
+    budget = budget.at(dataclasses.replace(budget.sizes, max_sequences=slots))
     return _with_more_slots(budget) if slots == GPU_SLOTS else budget
 
 
@@ -328,6 +323,17 @@ def describe_cuts(usual: Budget, budget: Budget) -> tuple[str, ...]:
 def _most_slots(config: Config, backend: Backend) -> int:
     """The experts' decode kernels hold a result for every row in registers."""
     return NARROW_ROWS if backend.gpu_kernels and costs.chosen_share(config) else MOST_SEQUENCES
+
+
+def _with_more_forced_rows(usual: Budget) -> Budget:
+    """If they fit beside a cache of a given size, or else take little of the memory."""
+    backend = usual.packing.backend
+    if not backend.gpu_kernels or _most_slots(usual.config, backend) <= NARROW_ROWS:
+        return usual
+    more = usual.at(dataclasses.replace(usual.sizes, verified_rows=_MANY_FORCED_ROWS))
+    if usual.options.device_cache_gib:
+        return more if more.pages else usual
+    return more if _MANY_FORCED_ROWS * usual.verified_row_bytes <= usual.free // 16 else usual
 
 
 def _with_more_slots(usual: Budget) -> Budget:

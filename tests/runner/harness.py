@@ -80,7 +80,11 @@ GPU_SETUPS = {
         {"kernels": "xla", "drafter": "ngram"},
     ),
     "llama-mosaic": ("qwen3.5-4b", LLAMA | {"head_dim": 128}, MOSAIC | {"drafter": "tiny-dflash"}),
-    "smollm2-mosaic": ("smollm2-135m", {"num_hidden_layers": 4}, MOSAIC | {"drafter": "ngram"}),
+    "smollm2-mosaic": (
+        "smollm2-135m",
+        {"num_hidden_layers": 4},
+        MOSAIC | {"drafter": "ngram", "max_sequences": 256},
+    ),
     "int4-mosaic": ("qwen3.5-4b", {"num_hidden_layers": 4} | SHORT_RING, MOSAIC | INT4),
     "fp8-experts-mosaic": ("qwen3.5-35b-a3b", {"num_hidden_layers": 4} | SHORT_RING, MOSAIC | FP8),
     "activations-mosaic": (

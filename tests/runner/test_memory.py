@@ -30,6 +30,7 @@ from tests.runner.standin_cuda import claimed_bytes, plug_in
 
 HOPPER = Hardware("H200", "gpu", "", cuda=True, hopper=True, capability=(9, 0), cores=132)
 ADA = Hardware("RTX 4090", "gpu", "", cuda=True, capability=(8, 9), cores=128)
+TURING = Hardware("RTX 8000", "gpu", "", cuda=True, capability=(7, 5), cores=72)  # It runs XLA.
 CARD = int(21.5 * GIB)  # Of 24 GB, less the driver's part.
 TOWER = {"vision_config": {"hidden_size": 1152}}  # The other defaults are the published sizes.
 
@@ -60,7 +61,7 @@ def resident_bytes(planned):
     return size_of((planned.params, planned.state, tower.params, tower.keys, tower.embeddings))
 
 
-@pytest.mark.parametrize("hardware", [HOPPER, ADA])
+@pytest.mark.parametrize("hardware", [HOPPER, ADA, TURING])
 def test_the_27b_in_int4_with_its_tower_has_32k_on_a_24_gb_card(hardware):
     options, claimed = share_gpu(
         model(), ModelOptions(model="", quantization="int4"), hardware, CARD
@@ -70,11 +71,11 @@ def test_the_27b_in_int4_with_its_tower_has_32k_on_a_24_gb_card(hardware):
     assert planned.params.head.dtype == planned.params.embedding.dtype == jnp.bfloat16
     assert (capacity.max_context, capacity.slots, capacity.image_tokens) == (32768, 2, 8192)
     assert (planned.cycle_rows, capacity.forced_rows) == (
-        ((16,), 16) if hardware.hopper else ((), 32)
+        ((16,), 16) if planned.backend.gpu_kernels else ((), 32)
     )
     assert resident_bytes(planned) + 0.75 * GIB < CARD
     assert "2 sequences at once, not 64" in planned.shrunk
-    assert ("drafter ngram, not mtp" in planned.shrunk) == hardware.hopper
+    assert ("drafter ngram, not mtp" in planned.shrunk) == planned.backend.gpu_kernels
 
 
 def test_the_next_turn_of_a_32k_conversation_resumes_on_such_a_card():
@@ -100,7 +101,7 @@ def test_an_image_that_no_longer_fits_is_refused_and_never_scaled_further():
         (HOPPER, {}, (22016, 64, 4096, 13, 3, 146182206928)),
         (HOPPER, {"quantization": None}, (14592, 64, 4096, 13, 3, 146856752592)),
         (HOPPER, {"device_cache_gib": 1.0}, (221, 64, 4096, 13, 3, 40483780048)),
-        (ADA, {}, (26112, 64, 1024, 16, 0, 146031907776)),
+        (TURING, {}, (26112, 64, 1024, 16, 0, 146031907776)),
     ],
 )
 def test_where_everything_fits_nothing_shrinks(hardware, options, sizes):
@@ -130,6 +131,20 @@ def test_more_sequences_run_where_they_take_little_of_the_cache(gib, preset, opt
     assert planned.capacity.max_context == planned.config.max_context and not planned.shrunk
 
 
+@pytest.mark.parametrize(
+    ("gib", "preset", "options", "rows"),
+    [
+        (22, "qwen3.5-4b", {}, 128),
+        (137, "qwen3.5-4b", {"device_cache_gib": 4.0}, 512),
+        (137, "qwen3.5-35b-a3b", {}, 128),
+    ],
+)
+def test_scoring_takes_more_rows_where_there_is_room_and_no_experts(gib, preset, options, rows):
+    options = ModelOptions(model=preset, **options)
+    options, claimed = share_gpu(model(preset), options, HOPPER, gib * GIB)
+    assert make_plan(model(preset), options, HOPPER, claimed).capacity.forced_rows == rows
+
+
 @pytest.mark.parametrize("seed", range(40 if FULL else 3))
 def test_a_plan_fits_keeps_the_given_flags_and_gains_from_more_memory(seed):
     rng = random.Random(seed)
@@ -140,7 +155,7 @@ def test_a_plan_fits_keeps_the_given_flags_and_gains_from_more_memory(seed):
         "drafter": "mtp",
     }
     flags = {name: value for name, value in flags.items() if rng.random() < 0.3}
-    hardware, contexts = (HOPPER, ADA)[seed % 2], []
+    hardware, contexts = (HOPPER, ADA, TURING)[seed % 3], []
     usual = plan_for(137 * GIB, hardware, **flags)
     for free in sorted(int(rng.triangular(19, 34, 19) * GIB) for _ in range(5)):
         try:
