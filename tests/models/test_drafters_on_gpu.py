@@ -10,6 +10,7 @@ import pytest
 from kapitsa_jax.models import families
 from kapitsa_jax.models.drafters.drafter import DraftInputs, Target
 from kapitsa_jax.models.drafters.loading import find_drafter
+from kapitsa_jax.models.loading.packing import Packing
 from kapitsa_jax.models.loading.source import find_source
 from pallas_kernels.backend import Backend
 from pallas_kernels.metadata import MAX_RUN
@@ -39,7 +40,7 @@ def compare(name, backend, lives):
     source = find_source(MODEL)
     config = families.configure(source)
     found, random = find_drafter(name, source, config, None), np.random.default_rng(0)
-    drafter, (params, _) = found.drafter, found.load(BF16)
+    drafter, (params, _) = found.drafter, found.load(Packing(BF16))
     table = jax.random.normal(jax.random.key(0), (config.vocab_size, config.width), BF16)
     features = random.normal(size=(max(ENDS), config.width)).astype(BF16)
     history = random.integers(config.vocab_size, size=(len(ENDS), max(ENDS) + 1), dtype=np.int32)
