@@ -58,7 +58,7 @@ class Kernel:
         return sorted((name, value) for name, value in held.items() if isinstance(value, kinds))
 
     def traits(self) -> set[Hashable]:
-        """What changes its code, beyond the lengths of its loops and of its grid."""
+        """The model's shape that it runs at, and whatever else changes its code."""
         given = jax.tree.leaves(self.arguments, is_leaf=lambda node: isinstance(node, Tiled))
         layouts = tuple(
             (weight.layout, weight.order is None) for weight in given if isinstance(weight, Tiled)
@@ -72,7 +72,12 @@ class Kernel:
         elif not self.scratch:  # It holds whole rows in registers.
             own += [array.shape[-1] for array in jax.tree.leaves(self.out)]
             own += [(name, value > 1) for name, value in self.constants(int)]
-        return {(self.function, bool(layouts), trait) for trait in own}
+        if "matmul" in self.function or "experts_step" in self.function:
+            shape = tuple(next(array for array in reversed(given) if len(array.shape) > 1).shape)
+        else:
+            shape = tuple(array.shape[-1] for array in jax.tree.leaves(self.out))
+        own.append(tuple(self.grid))
+        return {(self.function, shape), *((self.function, bool(layouts), trait) for trait in own)}
 
     def __str__(self) -> str:
         shapes = ", ".join(array.str_short(True) for array in jax.tree.leaves(self.arguments))
