@@ -18,7 +18,8 @@ def parse_json(text: str) -> Any:
         value = json.loads(text, parse_float=_finite, parse_constant=_finite)
     except RecursionError:
         raise ValueError(f"it is nested more than {MAX_DEPTH} deep") from None
-    _check_depth(value)
+    if text.count("[") + text.count("{") > MAX_DEPTH:  # Spares a long list of ids the walk.
+        _check_depth(value)
     if _ESCAPED_SURROGATE.search(text):
         # JavaScript clients send half a pair when they shorten a text in the middle of an emoji.
         return map_strings(lambda string: _SURROGATE.sub("\ufffd", string), value)

@@ -37,9 +37,9 @@ def _prompts(value: Any) -> list[str | list[int]]:
     for prompt in prompts:
         if isinstance(prompt, str):
             continue
-        if not (isinstance(prompt, list) and all(type(id) is int for id in prompt)):
+        if not (isinstance(prompt, list) and set(map(type, prompt)) <= {int}):
             raise ValueError("must be a string, an array of token ids, or an array of those")
-        if not all(0 <= id < 2**31 for id in prompt):
+        if prompt and not 0 <= min(prompt) <= max(prompt) < 2**31:
             raise ValueError("holds a token id outside the vocabulary")
     return prompts
 
