@@ -30,6 +30,7 @@ _QUEUE_SECONDS_BESIDE_COPIES = 0.025
 # A step's sampler waits this long for its masks, or this share of a step if that is more.
 _MASK_SECONDS = 0.001
 _MASK_STEPS = 0.3
+_LONE_MASK_SECONDS = 0.01  # With nobody to hold up. A late row would teach the pacer nothing.
 
 
 @dataclasses.dataclass(eq=False)
@@ -130,7 +131,10 @@ class Batcher:
         for deferred in self._deferred:
             if on_time := not deferred.late:
                 share = self._cache.rates.decode.seconds(_MASK_STEPS)
-                deferred.wait(self._clock, max(_MASK_SECONDS, share))
+                alone = len(self._scheduler.sequences) == 1
+                deferred.wait(
+                    self._clock, max(_LONE_MASK_SECONDS if alone else _MASK_SECONDS, share)
+                )
             self._scheduler.may_admit |= deferred.drop_gone()
             if sampled := deferred.sample():
                 self._flights.append(_InFlight(*sampled, [], deferred.launched, timed=on_time))

@@ -188,6 +188,9 @@ class Scheduler:
     def _start(self, sequence: Sequence, claim: Shares | None, now: float) -> bool:
         """Gives a sequence a slot and pages. With `claim`, it may preempt larger shares."""
         victim = self._victim(sequence, claim, now) if claim and not self.free_slots else None
+        if victim and victim.allocation and victim.allocation.deferred:
+            self._review_at = now  # Looks again at each step, until its row has been sampled.
+            return False
         if claim and victim and not self.suspend(victim) and claim.over_share(sequence):
             self.pause(victim)
         if not self.free_slots:

@@ -118,6 +118,25 @@ def test_slow_masks_hardly_slow_the_others(mask_seconds):
     assert rates("varying", 7, mask_seconds)[1] > 0.85 * rates(None, 7, 0)[1]
 
 
+@pytest.mark.parametrize("salts", ["aaaa", "abcd"])
+def test_late_masks_keep_no_newcomer_from_its_turn(salts):
+    rng = random.Random(0)
+    rig = timed_rig(lambda: rng.uniform(0.004, 0.006), slots=4, thorough=False)
+    for seed, salt in enumerate(salts):
+        rig.submit(tokens(seed, 10), 2000, grammar="varying", salt=salt)
+    rig.until(lambda: rig.stats.tokens_generated > 400)
+    start, newcomer = rig.clock.monotonic(), rig.submit(tokens(7, 10), 2, salt="z")
+    rig.until(lambda: rig.outputs[newcomer.id] or rig.clock.monotonic() - start > 1)
+    assert rig.outputs[newcomer.id] and not rig.stats.pauses
+
+
+def test_a_lone_reply_with_slow_masks_still_drafts():
+    rig = timed_rig(lambda: 0.003, thorough=False, **DRAFTING)
+    rig.engine.drafts = None
+    rig.finish(rig.submit(tokens(0, 10), 200, grammar="varying"))
+    assert rig.stats.draft_cycles
+
+
 def test_without_masks_a_step_is_not_split():
     rig = timed_rig(lambda: 0)
     free = rig.submit(tokens(0, 10), 40)
