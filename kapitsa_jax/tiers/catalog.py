@@ -13,6 +13,7 @@ from kapitsa_jax.store.format import Damaged, Entry, Kind
 from kapitsa_jax.store.namespace_directory import NamespaceDirectory
 
 _READ_TRIES, _READ_SECONDS = 5, 60.0  # An entry is given up only after both.
+_MOST_UNREADABLE = 1 / 16  # Of the entries. If more fail, the fault is not theirs.
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -43,6 +44,7 @@ class Catalog:
         self._refused: set[tuple[NamespaceDirectory, Key]] = set()
         # Entries that the last refresh could not read: since when, and how many times in a row.
         self._failing: dict[tuple[NamespaceDirectory, Key], tuple[float, int]] = {}
+        self._given_up: set[tuple[NamespaceDirectory, Key]] = set()  # Of those; each counts once.
         # Files whose entries have gone.
         self._orphans: list[tuple[NamespaceDirectory, Kind, Key]] = []
 
@@ -50,7 +52,7 @@ class Catalog:
         """Takes in what other processes added and removed. `now` is monotonic.
 
         If an entry cannot be read now, it raises OSError last, so that nothing is swept as stray.
-        One that stays so counts as damaged, or it would block every write for good.
+        If only a few stay so, they are left to the sweep, or they would block every write for good.
         """
         found = [(s, key) for s in self.folder.directories() for key in sorted(s.keys(Kind.ENTRY))]
         there = set(found)
@@ -59,18 +61,21 @@ class Catalog:
         gone = [name for name in self._entries if name not in there]
         errors = []
         earlier, self._failing = self._failing, {}
+        few = len(earlier) <= max(_MOST_UNREADABLE * len(found), 1)
         for name in found:
             if name not in self._entries and name not in self._refused:
                 try:
                     self._read(*name)
                 except OSError as error:
                     since, tries = earlier.get(name, (now, 0))
-                    if tries >= _READ_TRIES and now - since >= _READ_SECONDS:
-                        self.damaged += 1
-                        self._refuse(*name)
+                    self._failing[name] = since, tries + 1
+                    if few and tries >= _READ_TRIES and now - since >= _READ_SECONDS:
+                        self.damaged += name not in self._given_up
+                        self._given_up.add(name)
+                        self.untidy = True
                     else:
-                        self._failing[name] = since, tries + 1
                         errors.append(error)
+        self._given_up &= self._failing.keys()
         for name in gone:
             if name in self._entries:
                 self._forget(self._entries[name])

@@ -358,6 +358,18 @@ def test_an_entry_that_stays_unreadable_goes_and_writes_go_on(start, tmp_path):
     assert later.ask(other).disk == later.ask(tokens(2, 1000)).disk == 960
 
 
+@pytest.mark.parametrize("number", [errno.EIO, errno.EMFILE])
+def test_a_long_outage_deletes_nothing(start, tmp_path, number):
+    save(start(), *(tokens(seed, 300) for seed in range(3))).engine.close()
+    before, files = stored(tmp_path), Hiccups(number)
+    files.part = "/e/"
+    rig = start(files=files, world=World())
+    for _ in range(12):
+        rig.clock.sleep(10)
+        rig.engine.flush()
+    assert stored(tmp_path) == before
+
+
 def test_two_failed_reads_far_apart_delete_nothing(start, tmp_path):
     save(start(), PROMPT).engine.close()
     before, files = stored(tmp_path), Hiccups(errno.EIO)
