@@ -143,8 +143,8 @@ def _wide(
     epilogue: Epilogue,
     split: Split | None = None,
 ) -> jax.Array:
-    if len(x) % NARROW_ROWS and not meta.prefill:
-        raise ValueError(f"A decode step of {len(x)} rows must be padded to {NARROW_ROWS}s.")
+    if len(x) % NARROW_ROWS:
+        raise ValueError(f"{len(x)} rows are no whole number of tiles of {NARROW_ROWS}.")
     if not meta.backend.hopper:
         return matmul_portable.wide_kernel(x, weight, meta, dtype, epilogue, split=split)
     parts = split.parts if split else 1

@@ -18,6 +18,7 @@ from kapitsa_jax.runner.plan import RunnerPlan
 from kapitsa_jax.runner.programs import compiler_options
 from pallas_kernels import GRID
 from pallas_kernels.backend import Backend
+from pallas_kernels.matmul_narrow import NARROW_ROWS
 from pallas_kernels.metadata import PrefillMetadata
 
 _LABELS = 8
@@ -47,7 +48,11 @@ class Teacher:
         if path and path.exists():
             with safetensors.safe_open(path, framework="numpy") as file:
                 return Lesson(*map(file.get_tensor, Lesson._fields))
-        lesson = self._program(self._params, row.tokens, _lay_out(row, self._backend))
+        size = len(row.tokens)
+        if self._backend.gpu_kernels:  # They take whole tiles of rows.
+            row = dataclasses.replace(row, tokens=np.pad(row.tokens, (0, -size % NARROW_ROWS)))
+        padded = self._program(self._params, row.tokens, _lay_out(row, self._backend))
+        lesson = Lesson(*(array[:size] for array in padded))
         if path:
             path.parent.mkdir(exist_ok=True)
             write_whole(path, safetensors.numpy.save(jax.device_get(lesson._asdict())))

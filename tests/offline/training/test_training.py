@@ -38,6 +38,7 @@ from kapitsa_jax.runner.startup import open_engine
 from pallas_kernels.backend import Backend
 from pallas_kernels.metadata import Metadata
 from tests.offline.training.samples import HYBRID, chat, make_reciter, parse, recitals, write_lines
+from tests.runner.test_kernel_choice import H100, RTX_3090, plan_for
 from tests.server.harness import FULL
 
 SMALL = {"layers": 1, "block": 4, "heads": 2, "head_size": 16, "mlp_size": 64}
@@ -143,6 +144,19 @@ def test_an_example_is_taught_as_if_it_were_alone_in_its_row():
     for ours, theirs in zip(packed, alone, strict=True):
         np.testing.assert_allclose(ours[64:170], theirs[:106], atol=1e-4)
         assert np.isfinite(theirs).all()
+
+
+@pytest.mark.parametrize("hardware", [H100, RTX_3090])
+def test_gpu_kernels_teach_a_row_that_fills_no_whole_tiles(hardware):
+    plan = plan_for("smollm2-135m", {"num_hidden_layers": 1}, hardware=hardware)
+    teacher, row = Teacher(plan, plan.params, (None,), None), np.zeros(192, np.int32)
+    program = teacher._program
+
+    def traced(*given):
+        return jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), program.eval_shape(*given))
+
+    teacher._program = traced
+    assert [len(part) for part in teacher.teach(Row("", row, None, (range(150),)))] == [192] * 3
 
 
 def test_training_drafts_what_inference_drafts_from_the_published_files(job, tmp_path):
