@@ -15,7 +15,7 @@ from aiohttp import web
 from kapitsa_jax.chat.cancellation import check_cancelled
 from kapitsa_jax.chat.json_text import parse_json
 from kapitsa_jax.protocols.errors import TOO_LONG, ApiError
-from kapitsa_jax.server.context import STATE, generator_of
+from kapitsa_jax.server.context import STATE
 from kapitsa_jax.server.sliced_json import parse_sliced
 from kapitsa_jax.server.threads import in_thread
 
@@ -26,12 +26,15 @@ _LIMITS = (
     ("fields", b":", 125_000),
     ("values", b",", 1_100_000),
 )
-_FILE_FIELDS = ("data", "file_data", "url", "image_url")  # Those that take base64.
+# Far more than a context holds, since clients resend reasoning that a template drops.
+_MOST_CHARACTERS = 8 << 20
+_BASE64_FIELDS = ("data", "file_data", "url", "image_url", "encrypted_content", "signature")
+_URL_HEAD = 256
 _BATCH_FIELD = "prompt"
 _SLICE_BYTES = 64 << 10
 _INLINE_BYTES = 16 << 10
 _HUGE_BYTES = 1 << 20
-_WHOLE_BYTES = 2 << 20  # No limit on text is lower, and parsing in one call is quicker.
+_WHOLE_BYTES = 2 << 20  # Up to here, parsing in one call is quicker and pauses nobody.
 _HUGE_THREAD = ThreadPoolExecutor(1, "body")  # One, so that the pauses of several do not add up.
 
 
@@ -40,26 +43,26 @@ async def read_body[T](request: web.Request, parse: Callable[[dict[str, Any]], T
     data = await _read_bytes(request)
     if len(data) <= _INLINE_BYTES:
         return parse(_as_object(data))
-    threads, limit = _HUGE_THREAD if len(data) > _HUGE_BYTES else None, None
-    if len(data) > _WHOLE_BYTES:
-        limit = _TextLimit(generator_of(request).model.tokenizer.most_characters)
-    return await in_thread(lambda: parse(_as_object(data, limit)), on=threads)
+    threads = _HUGE_THREAD if len(data) > _HUGE_BYTES else None
+    return await in_thread(lambda: parse(_as_object(data)), on=threads)
 
 
 class _TextLimit:
-    """A body's strings share it, except that each of a batch has its own and files have none."""
+    """A body's strings share it, except that each of a batch has its own and base64 has none."""
 
-    def __init__(self, most: int) -> None:
-        self._most, self._total = most, 0
+    def __init__(self) -> None:
+        self._total = 0
 
     def check(self, field: str, pieces: Sequence[str]) -> None:
-        if field in _FILE_FIELDS and all(p.isascii() and " " not in p for p in pieces):
+        # The head of a data URL may have spaces.
+        encoded = (piece.isascii() and " " not in piece[_URL_HEAD:] for piece in pieces)
+        if field in _BASE64_FIELDS and all(encoded):
             return
         length = sum(map(len, pieces))
         if field != _BATCH_FIELD:
             length = self._total = self._total + length
-        if length > self._most:
-            raise ApiError(400, f"prompt is too long: over {self._most} characters", TOO_LONG)
+        if length > _MOST_CHARACTERS:
+            raise ApiError(400, f"prompt is too long: over {_MOST_CHARACTERS} characters", TOO_LONG)
 
 
 def check_counts(data: bytes | bytearray) -> None:
@@ -77,10 +80,13 @@ def check_counts(data: bytes | bytearray) -> None:
                 raise ApiError(400, f"The body has more than {most:,} {name}.")
 
 
-def _as_object(data: bytearray, limit: _TextLimit | None = None) -> dict[str, Any]:
+def _as_object(data: bytearray) -> dict[str, Any]:
     check_counts(data)
     try:
-        value = parse_sliced(data, limit.check) if limit else parse_json(data.decode("utf-8-sig"))
+        if len(data) > _WHOLE_BYTES:
+            value = parse_sliced(data, _TextLimit().check)
+        else:
+            value = parse_json(data.decode("utf-8-sig"))
     except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from error
     if not isinstance(value, dict):

@@ -60,9 +60,11 @@ OVERSIZE = {
     "digits": (TEXT, lambda: repeated('{"prompt":[', "1" * 4000, 7000, "]}"), "not valid JSON"),
     "text": (CHAT, lambda: {"messages": [{"role": "user", "content": "a, " * 10**7}]}, "too long"),
     "less text": (CHAT, lambda: chat("a, " * 690_000 + "😀"), "262144 tokens"),
-    "wide text": (CHAT, lambda: chat("a, " * 10**7 + "😀"), "2097152 characters"),
-    "wide parts": (CHAT, lambda: parts("a, " * 10**4 + "😀", 1000), "2097152 characters"),
-    "ignored text": (TEXT, lambda: {"prompt": "a", "user": "a" * 2**22}, "2097152 characters"),
+    "wide text": (CHAT, lambda: chat("a, " * 10**7 + "😀"), "8388608 characters"),
+    "wide parts": (CHAT, lambda: parts("a, " * 10**4 + "😀", 1000), "8388608 characters"),
+    "most text": (CHAT, lambda: chat("a, " * 2_790_000 + "😀"), "2097152 characters"),
+    "most parts": (CHAT, lambda: parts("a, " * 10**4 + "😀", 279), "2097152 characters"),
+    "ignored text": (TEXT, lambda: {"prompt": "a", "user": "a" * 2**24}, "8388608 characters"),
     "echo": (TEXT, lambda: {"prompt": [7] * 40_000, "echo": True, "logprobs": 5, "n": 16}, "echo"),
 }
 if FULL:  # As many as a body may have, which the template then takes seconds to render.
@@ -151,6 +153,25 @@ def test_an_image_is_not_counted_as_text(large):
     url = data_url(saved(PIL.Image.frombytes("RGB", (1024, 1024), noise), compress_level=0))
     assert len(url) > 4 << 20
     assert large.send("/tokenize", chat([{"type": "image_url", "image_url": url}]))[0] == 200
+
+
+def test_resent_reasoning_that_the_template_drops_makes_no_prompt_too_long(large):
+    text = "Let me think. " * 2200
+    reasoning = {
+        "type": "reasoning",
+        "summary": [],
+        "content": [{"type": "reasoning_text", "text": text}],
+        "encrypted_content": "QUJD" * 16_000,
+    }
+    asked = {"role": "user", "content": "Go on."}
+    turns = [asked, reasoning, {"role": "assistant", "content": "Yes."}] * 100
+    status, answer = large.send("/v1/responses/input_tokens", {"input": [*turns, asked]})
+    assert status == 200 and answer["input_tokens"] < 5000
+
+
+def test_codex_is_told_in_an_event_that_millions_of_characters_are_too_long(large):
+    status, answer = large.send("/v1/responses", {"input": "word " * 430_000, "stream": True})
+    assert status == 200 and "response.failed" in str(answer)
 
 
 TEXTS = st.text('"\\{[:,a', max_size=6)
