@@ -147,6 +147,13 @@ def claim_gpu(size: int) -> None:
     os.environ[_MEMORY_SETTINGS[0]] = f"{size / cuda.driver(0).memory()[1]:.6f}"
 
 
+def unusable_device(reason: str) -> StartupError:
+    return StartupError(
+        f"JAX cannot use the device ({reason}): install the extra that fits the driver, "
+        "cuda12 or cuda13, or set JAX_PLATFORMS=cpu."
+    )
+
+
 def find_hardware(count: int = 1, verdicts: Verdicts = ()) -> Hardware:
     if count > max(jax.config.jax_num_cpu_devices, 1):
         with contextlib.suppress(RuntimeError):  # JAX has started, and has what it has.
@@ -157,10 +164,7 @@ def find_hardware(count: int = 1, verdicts: Verdicts = ()) -> Hardware:
         device: Any = jax.devices()[0]
     except (RuntimeError, AssertionError) as error:
         reason = str(error).partition("\n")[0] or "it finds none"
-        raise StartupError(
-            f"JAX cannot use the device ({reason}): install the extra that fits the driver, "
-            "cuda12 or cuda13, or set JAX_PLATFORMS=cpu."
-        ) from error
+        raise unusable_device(reason) from error
     _check_count(count, jax.device_count())
     version = device.client.platform_version
     if device.platform == "cpu":

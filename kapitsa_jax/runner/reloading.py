@@ -29,6 +29,7 @@ from kapitsa_jax.models.loading.source import Source
 from kapitsa_jax.models.loading.weight_files import EMBEDDING, HEAD, WeightFiles
 from kapitsa_jax.models.shards import everywhere
 from kapitsa_jax.models.snapshots import size_of
+from kapitsa_jax.runner.activations import with_activations
 from kapitsa_jax.runner.opener import find_model
 from kapitsa_jax.runner.plan import RunnerPlan
 from kapitsa_jax.runner.probe import run_probe
@@ -109,6 +110,9 @@ def _check(source: Source, files: WeightFiles, plan: RunnerPlan, old: Provenance
         raise StartupError(
             f"{source.name} has another config than {old.source.name}, so it needs a new load."
         )
+    asked, dynamic = old.options.activations, files.settings.dynamic_activations
+    if with_activations(plan.backend, asked, plan.params, dynamic) != plan.backend:
+        raise StartupError(f"{source.name} asks for other activations, so it needs a new load.")
     if files.quantised and plan.quantization:
         raise StartupError("The weights are quantised, and the model quantises its own.")
     if old.config.tied and not found.tied and not _are_equal(*map(files.read, (HEAD, EMBEDDING))):

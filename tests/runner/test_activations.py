@@ -1,13 +1,17 @@
 """`--activations=fp8` is said at start-up, has a namespace of its own, or is refused."""
 
+import shutil
+
 import pytest
 
 from kapitsa_jax.errors import StartupError
 from kapitsa_jax.interface.options import ModelOptions
 from kapitsa_jax.models.formats.settings import read_settings
+from kapitsa_jax.runner import reloading
 from kapitsa_jax.runner.memory import GIB
 from kapitsa_jax.runner.namespace import describe_arithmetic
 from kapitsa_jax.runner.plan import make_plan
+from kapitsa_jax.runner.provenance import Provenance
 from tests.models.test_quantised import FIXTURES
 from tests.models.test_weight_files import checked
 from tests.runner.harness import FP8, FP8_ACTIVATIONS, INT4
@@ -56,6 +60,21 @@ def test_by_default_hopper_does_as_the_checkpoint_asks(fixture, options, rounded
     _, config, files = checked(FIXTURES / fixture)
     plan = make_plan(config, ModelOptions(model=fixture, **options), H100, 77 * GIB, files)
     assert plan.backend.fp8_activations == rounded
+
+
+def test_new_weights_that_ask_for_other_activations_are_refused(tmp_path):
+    folder = shutil.copytree(FIXTURES / "fp8-blocks", tmp_path / "static")
+    path = folder / "config.json"
+    path.write_text(path.read_text().replace('"dynamic"', '"static"'))
+    (source, config, files), options = checked(FIXTURES / "fp8-blocks"), ModelOptions(model="")
+    plan = make_plan(config, options, H100, 77 * GIB, files)
+    old, (new, _, new_files) = (
+        Provenance(source, options, config, "", b"", b"", b""),
+        checked(folder),
+    )
+    reloading._check(source, files, plan, old)
+    with pytest.raises(StartupError, match="asks for other activations"):
+        reloading._check(new, new_files, plan, old)
 
 
 FLOAT8 = {"num_bits": 8, "type": "float"}

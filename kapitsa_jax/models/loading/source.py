@@ -105,7 +105,7 @@ def validate_in_subprocess(source: Source) -> None:
         [sys.executable, "-P", "-m", "kapitsa_jax.models.families"],
         input=pickle.dumps(source),
         stdout=subprocess.PIPE,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
         check=False,  # If it fails for another reason, so will the engine, which then says why.
     ).stdout
     if refusal:

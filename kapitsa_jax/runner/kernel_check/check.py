@@ -16,7 +16,13 @@ from kapitsa_jax.models.config import Config
 from kapitsa_jax.models.loading.weight_files import WeightFiles
 from kapitsa_jax.models.shards import divide
 from kapitsa_jax.runner import compile_cache, cuda
-from kapitsa_jax.runner.hardware import Verdicts, peek_gpu, programs_folder, unclaimed_gpu_bytes
+from kapitsa_jax.runner.hardware import (
+    Verdicts,
+    peek_gpu,
+    programs_folder,
+    unclaimed_gpu_bytes,
+    unusable_device,
+)
 from kapitsa_jax.runner.kernel_check.compare import COMPILING, RUNNING, compare
 from kapitsa_jax.runner.kernel_check.trials import Trial, list_trials
 from kapitsa_jax.runner.kernel_check.verdicts import VerdictFile
@@ -33,6 +39,7 @@ _SHORTAGE = re.compile(
     r"|temporarily unavailable|can't start new thread",
     re.IGNORECASE,
 )
+_NO_BACKEND = "Unable to initialize backend"
 _PATH = re.compile(r"\S*[/\\]\S*")
 
 
@@ -93,13 +100,16 @@ def _judge(worker: Worker, trial: Trial, backend: Backend) -> str:
         failure = worker.run(functools.partial(compare, trial, backend))
     except TaskError as error:
         shortage = _SHORTAGE.search(error.output)
+        if not shortage and _NO_BACKEND in error.output:
+            raise unusable_device(error.reason) from error
         stalled = error.timed_out and error.stage == COMPILING  # As on a machine that swaps.
         if shortage or stalled or error.interrupted or error.stage not in (COMPILING, RUNNING):
             cause = error.reason + (f"; {shortage[0]}" if shortage else "")
             raise StartupError(
                 f"The portable kernel of {trial.ops[0]} could not be checked ({cause}). "
-                "Start again with the machine less busy and the GPU's memory free, also of this "
-                "process's own models, or give --kernels=xla."
+                "Start again with the machine less busy and the GPU's memory free, or give "
+                "--kernels=xla. If this process holds that memory, load the model once in a "
+                "process of its own: the verdicts are kept."
             ) from error
         # Without paths, since `kapitsa verify` prints it for others to read.
         return f"{error.stage} in {trial.step.name} ({_PATH.sub('...', error.reason)[:200]})"

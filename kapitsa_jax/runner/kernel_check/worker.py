@@ -33,7 +33,8 @@ class Worker:
     """After a task has failed, the next gets a new process: a CUDA fault poisons the old one."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
-        self._environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **environment}
+        path = os.pathsep.join(map(os.path.abspath, sys.path))
+        self._environment = {**os.environ, "PYTHONPATH": path, **environment}
         self._process: subprocess.Popen[bytes] | None = None
         self._resources = contextlib.ExitStack()
 

@@ -39,6 +39,8 @@ def compare(trial, backend, begin):
             threading.Event().wait()
         case "full":
             raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 2 GiB")
+        case "driver":
+            raise RuntimeError("Unable to initialize backend 'cuda': no supported devices found")
         case "bad_alloc":
             print("terminate called after throwing std::bad_alloc", file=sys.stderr, flush=True)
             os.abort()

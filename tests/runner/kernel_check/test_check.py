@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import sys
 
 import psutil
 import pytest
@@ -72,6 +73,16 @@ def test_a_cause_that_may_pass_stops_the_start_and_is_no_verdict(verdicts, trial
         verdicts(Planted("sound"), trial)
     known = VerdictFile(tmp_path, SYSTEM)
     assert (known.get("sound"), known.get(trial.key)) == ("", None)
+
+
+def test_a_jax_that_does_not_fit_the_driver_is_named(verdicts):
+    with pytest.raises(StartupError, match="install the extra that fits the driver"):
+        verdicts(Planted("driver", "XLA"))
+
+
+def test_a_path_object_may_be_on_the_import_path(verdicts, monkeypatch, tmp_path):
+    monkeypatch.setattr("sys.path", [*sys.path, tmp_path])
+    assert dict(verdicts(Planted("sound"))) == {"op sound": ""}
 
 
 @pytest.mark.parametrize(
