@@ -22,6 +22,7 @@ from kapitsa_jax.tiers.catalog import Catalog, Stored, entry_key
 _LOCK_SECONDS = 2.0
 _ERASE_SECONDS = 30.0  # To get the lock.
 _WARNING_SECONDS = 600.0
+_MARK_TRIES = 5
 _JUMP_SECONDS = 1.0  # A smaller change between the two clocks is noise.
 _log = logging.getLogger(__name__)
 
@@ -275,7 +276,7 @@ class DiskWriter:
                 stamp = self._catch_up()
                 if not self._folder.is_clean(stamp, self._catalog.bytes):
                     self._catalog.untidy = True
-                marked = self._folder.try_mark()
+                marked, before = self._folder.try_mark(), self._catalog.bytes
                 if self._catalog.untidy:
                     self._catalog.sweep()
                 self._recall(marked)
@@ -285,7 +286,9 @@ class DiskWriter:
                         self._catalog.drop(kind, key)
                     self.suspects.popleft()
                 yield marked
-                self._folder.try_mark(self._catalog.bytes)
+                # Others would build on deleted blocks if neither stamp were written.
+                tries = 1 if marked or self._catalog.bytes == before else _MARK_TRIES
+                any(self._folder.try_mark(self._catalog.bytes) for _ in range(tries))
         except BlockingIOError:
             raise
         except OSError:
