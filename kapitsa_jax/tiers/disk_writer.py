@@ -273,7 +273,7 @@ class DiskWriter:
         self._check_stopping()
         try:
             with self._folder.locked(patience):
-                stamp = self._catch_up()
+                stamp = self._catch_up(locked=True)
                 if not self._folder.is_clean(stamp, self._catalog.bytes):
                     self._catalog.untidy = True
                 marked, before = self._folder.try_mark(), self._catalog.bytes
@@ -300,8 +300,11 @@ class DiskWriter:
     def _knows(self, stamp: bytes) -> bool:
         return stamp == self._seen or self._folder.is_ours(stamp)
 
-    def _catch_up(self) -> bytes:
+    def _catch_up(self, locked: bool = False) -> bytes:
         stamp = self._folder.stamp()
+        # A change that was cut short may have gone on after we last looked, under the same stamp.
+        if locked and self._knows(stamp) and not self._folder.is_clean(stamp, self._catalog.bytes):
+            self._catalog.untidy = True
         # Without a stamp, nothing tells whether the folder has changed.
         if not stamp or not self._knows(stamp) or self._catalog.untidy:
             self._seen = None
