@@ -9,6 +9,7 @@ import time
 
 import pytest
 
+from kapitsa_jax.cache.keys import salt_tenant
 from kapitsa_jax.interface.options import TierOptions
 from kapitsa_jax.interface.requests import Reuse
 from kapitsa_jax.store.files import LocalFiles, Space
@@ -368,6 +369,48 @@ def test_a_long_outage_deletes_nothing(start, tmp_path, number):
         rig.clock.sleep(10)
         rig.engine.flush()
     assert stored(tmp_path) == before
+
+
+class Unstamped(LocalFiles):
+    """The next so many writes to the lock file fail."""
+
+    failures, before_entry = 0, None
+
+    def write(self, path, buffers):
+        if "/e/" in path and self.before_entry:
+            self.before_entry()
+        super().write(path, buffers)
+
+    def overwrite(self, path, offset, data):
+        if self.failures:
+            self.failures -= 1
+            raise OSError(errno.ENOSPC, "No space left on device", path)
+        super().overwrite(path, offset, data)
+
+
+def test_an_entry_whose_last_stamp_fails_is_not_swept_by_a_process_that_looked_too_early(start):
+    files = Unstamped()
+    writer, other = start(files=files), start()
+
+    def look_and_fail():
+        other.ask(tokens(1, 200), memory_only=True)
+        files.failures, files.before_entry = 100, None
+
+    files.before_entry = look_and_fail
+    save(writer, PROMPT)
+    save(other, tokens(2, 200))
+    assert start().ask(PROMPT).disk == 960
+
+
+def test_nobody_builds_on_blocks_that_were_erased_while_the_stamp_failed(start, tmp_path):
+    files, world = Unstamped(), World()
+    eraser, other = start(files=files, world=world), start(world=world)
+    save(other, PROMPT)
+    files.failures = 2
+    eraser.until(eraser.engine.erase(salt_tenant("")).done)
+    assert not stored(tmp_path)
+    save(other, join(PROMPT, tokens(1, 500)))
+    assert (len(stored(tmp_path, "kv")), other.stats.damaged_files) == (23, 0)
 
 
 def test_two_failed_reads_far_apart_delete_nothing(start, tmp_path):
