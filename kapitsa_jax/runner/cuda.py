@@ -5,14 +5,18 @@ import ctypes
 import dataclasses
 import functools
 import threading
+import weakref
 from collections.abc import Iterable, Iterator
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
+
+import numpy as np
 
 _OUT_OF_MEMORY = 2
 # Attributes of a device.
 _CORES, _WATCHDOG, _INTEGRATED, _MAJOR, _MINOR = 16, 17, 18, 75, 76
 _NON_BLOCKING = 1
 _PORTABLE = 1  # Pinned for every GPU.
+_RELAXED = 2  # A capture that forbids no call, such as the loading of a kernel.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +26,14 @@ class Card:
     cores: int
     integrated: bool  # Its memory is the host's, as in a DGX Spark.
     has_screen: bool  # The driver limits a kernel's time on a GPU that also draws.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Graph:
+    """Launches that were captured, and the stream that they were meant for."""
+
+    handle: c_void_p
+    stream: c_void_p
 
 
 class Driver:
@@ -60,6 +72,27 @@ class Driver:
             for to, source in pairs:
                 self._call("cuMemcpyAsync", c_uint64(to), c_uint64(source), c_size_t(size), stream)
             self._call("cuStreamSynchronize", stream)
+
+    def begin_capture(self, stream: int) -> None:
+        with self._current():
+            self._call("cuStreamBeginCapture_v2", c_void_p(stream), _RELAXED)
+
+    def end_capture(self, stream: int) -> Graph:
+        captured, graph = c_void_p(), Graph(c_void_p(), c_void_p(stream))
+        with self._current():
+            self._call("cuStreamEndCapture", graph.stream, byref(captured))
+            self._call("cuGraphInstantiateWithFlags", byref(graph.handle), captured, c_uint64(0))
+            self._call("cuGraphDestroy", captured)
+        weakref.finalize(graph, self._library.cuGraphExecDestroy, graph.handle).atexit = False
+        return graph
+
+    def launch(self, graph: Graph, inputs: Iterable[tuple[int, np.ndarray]]) -> None:
+        """First copies each input to its address. The inputs are free once this returns."""
+        with self._current():
+            for to, given in inputs:
+                source, size = c_void_p(given.ctypes.data), c_size_t(given.nbytes)
+                self._call("cuMemcpyHtoDAsync_v2", c_uint64(to), source, size, graph.stream)
+            self._call("cuGraphLaunch", graph.handle, graph.stream)
 
     @contextlib.contextmanager
     def _current(self) -> Iterator[None]:

@@ -17,8 +17,9 @@ from kapitsa_jax.models.step import Params, State, state_shapes
 from kapitsa_jax.runner.cycle import draft_shapes
 from kapitsa_jax.runner.encoder import EncoderPlan
 from kapitsa_jax.runner.hardware import Hardware
+from kapitsa_jax.runner.kernels import kernel_choices
 from pallas_kernels import GRID
-from pallas_kernels.backend import Backend
+from pallas_kernels.backend import Backend, Kernels
 from pallas_kernels.matmul_narrow import NARROW_ROWS
 from pallas_kernels.matrices import quantised_parts
 from pallas_kernels.metadata import MAX_RUN
@@ -28,7 +29,7 @@ GIB, MIB = 1 << 30, 1 << 20
 PROBE_SLOTS, PROBE_PAGES = 2, 4
 STEP_SPANS = 8
 WANTED_CONTEXT = 32768  # Defaults shrink until this many tokens fit.
-_MOST_STEP_TOKENS = 16384
+_STEP_TOKENS, _MOST_STEP_TOKENS = 4096, 16384
 GPU_SLOTS, _CPU_SLOTS = 64, 8
 _MORE_SLOTS_SHARE = 0.2  # Of the cache, the most that slots beyond GPU_SLOTS may take.
 _TRANSFER_BUFFERS = 8
@@ -153,6 +154,16 @@ class Budget:
         return size_of((self.params, self.tower and self.tower.params))
 
     @functools.cached_property
+    def graph_bytes(self) -> int:
+        """The workspace that CUDA graphs hold for good. An op in XLA may wait for the host."""
+        config, backend = dataclasses.replace(self.config, tower=None), self.packing.backend
+        alone = self.hardware.cuda and backend.shards == 1 and not self.sizes.tight
+        if not alone or Kernels.XLA in kernel_choices(config, backend, self.params).values():
+            return 0
+        rows = max(self.sizes.step_tokens, _STEP_TOKENS)  # Which decode steps fit in too.
+        return -(-3 * costs.working_bytes(config, self.params, rows) // (2 * MIB)) * MIB
+
+    @functools.cached_property
     def beside_cache(self) -> int:
         """The bytes of everything but the pool, while the engine serves."""
         rows = max(self.sizes.max_sequences, PROBE_SLOTS) + self.sizes.step_checkpoints
@@ -211,7 +222,8 @@ class Budget:
         verifying = max(self.cycle_rows, sizes.verified_rows) * self.verified_row_bytes
         if not sizes.tight:  # Two steps in flight, or the largest weight on its way in.
             step = prefill + max(sampling, self.cycle_rows * _LOGIT_BYTES * config.vocab_size)
-            return max(2 * max(step, size_of(params.embedding), self._arriving_bytes()), verifying)
+            most = 2 * max(step, size_of(params.embedding), self._arriving_bytes())
+            return max(most, self.graph_bytes + max(step - prefill, verifying))
         # Programs run one at a time, so they share their room with each other and the tower's.
         most = max(
             prefill + sampling,
@@ -238,7 +250,7 @@ def usual_budget(
 ) -> Budget:
     """At the sizes that were given, and otherwise at the defaults. It may not fit."""
     step_tokens = options.step_tokens or (
-        4096 if packing.backend.gpu_kernels else 256 if hardware.cpu else 1024
+        _STEP_TOKENS if packing.backend.gpu_kernels else 256 if hardware.cpu else 1024
     )
     if step_tokens % GRID or step_tokens > _MOST_STEP_TOKENS:
         raise StartupError(f"--step_tokens must be a multiple of {GRID} up to {_MOST_STEP_TOKENS}.")

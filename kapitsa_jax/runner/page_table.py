@@ -21,7 +21,7 @@ class PageTable:
         self._pages: list[list[int]] = [[] for _ in range(len(blank))]
 
     def covering(self, users: Sequence[Span | Row | DraftRun | ForcedRun]) -> jax.Array:
-        """The table with these users' pages in it. Steps in flight keep the one that they have."""
+        """The table with these users' pages in it. It changes in place, after the steps so far."""
         changes: list[tuple[int, int, int]] = []
         for user in users:
             known, pages = self._pages[user.slot], list(user.pages)

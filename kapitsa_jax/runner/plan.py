@@ -47,6 +47,7 @@ class RunnerPlan:
     tower: EncoderPlan | None
     quantization: str | None = None
     shrunk: tuple[str, ...] = ()  # In words, the defaults that gave way to the context.
+    graph_bytes: int = 0  # The workspace of steps that are replayed from CUDA graphs; 0 if none is.
 
     @property
     def tight(self) -> bool:
@@ -192,6 +193,7 @@ def _plan(
         tower,
         packing.quantization,
         memory.describe_cuts(usual, budget),
+        budget.graph_bytes,
     )
 
 

@@ -13,7 +13,7 @@ from jax import lax
 from kapitsa_jax.models import snapshots
 from kapitsa_jax.models.config import Config
 from kapitsa_jax.models.step import Batch, Params, State, commit, head_of, logits, step
-from kapitsa_jax.runner import cycle, page_table, sampler, sharding
+from kapitsa_jax.runner import cycle, graphs, page_table, sampler, sharding
 from kapitsa_jax.runner.encoder import IMAGE_INPUT_COLUMNS, EncoderPlan
 from kapitsa_jax.runner.kernels import kernel_choices
 from kapitsa_jax.runner.plan import RunnerPlan
@@ -130,6 +130,20 @@ def sample(
     return sampler.sample(logits(config, head, hidden, meta), state, settings, mask, meta)
 
 
+# The steps that may be replayed from a CUDA graph, by the names in their keys.
+STEPS: dict[str, Callable[..., Any]] = {
+    "prefill": prefill,
+    "decode": decode,
+    "verify": cycle.verify,
+}
+
+
+def input_names(step: Callable[..., Any]) -> list[str]:
+    """Of the arguments that follow the weights and the state."""
+    names = list(inspect.signature(step).parameters)
+    return names[names.index("state") + 1 :]
+
+
 def adjust(state: SamplerState, slot: jax.Array, counts: jax.Array, bias: jax.Array) -> Any:
     return state.replace(
         counts=state.counts.at[slot].set(counts), bias=state.bias.at[slot].set(bias)
@@ -214,7 +228,7 @@ def lower_programs(plan: RunnerPlan, start: Start) -> None:
             add(("sample", rows, greedy), sample, config, backend, *given, mask, donate="state")
     bias = jax.ShapeDtypeStruct((config.vocab_size,), jnp.float32)
     add("adjust", adjust, sampler_state, ints(), ints(config.vocab_size), bias, donate="state")
-    add("patch", page_table.patch, table, ints(page_table.PATCH_ENTRIES, 3))
+    add("patch", page_table.patch, table, ints(page_table.PATCH_ENTRIES, 3), donate="table")
     if capacity.snapshot_pages:
         add("save", snapshots.save, state, ints(), ints(capacity.snapshot_pages), donate="state")
         add(
@@ -255,9 +269,14 @@ def _add(
     """Lowers one program, and gives the shapes of its result."""
     backend = plan.backend
     static = {"config", "backend", "spans", "length"} & set(inspect.signature(function).parameters)
+    replayed = plan.graph_bytes and function in STEPS.values()
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Some donated buffers")
-        if backend.shards == 1:
+        if replayed:
+            bound = functools.partial(function, *arguments[: len(static)])
+            lowered = graphs.lower(bound, arguments[len(static) :], plan.graph_bytes)
+            result = lowered.out_info
+        elif backend.shards == 1:
             jitted = jax.jit(function, static_argnames=static, donate_argnames=donate.split())
             lowered = jitted.lower(*arguments)
             result = lowered.out_info
@@ -265,10 +284,12 @@ def _add(
             how = (static, donate.split(), key in ("gather", "place", "blank"))
             lowered, result = sharding.lower(backend.shards, function, arguments, *how)
     options |= compiler_options(plan)
-    if function is prefill and backend.gpu_kernels:
-        # A CUDA graph starts only once all of it is updated; launches keep ahead of a prefill.
+    if replayed or (function is prefill and backend.gpu_kernels):
+        # XLA's own graphs cannot be captured, and launches keep ahead of a prefill without them.
         options["xla_gpu_enable_command_buffer"] = ""
     start(key, lowered, options)
+    if replayed and function is not cycle.verify:  # Whose many outputs are used at once.
+        _add(plan, start, ("copy", key), graphs.copy, result[1:])
     return result
 
 

@@ -17,7 +17,7 @@ from kapitsa_jax.interface.images import Cells
 from kapitsa_jax.interface.requests import Sampling, Token, Tokens
 from kapitsa_jax.models import shards
 from kapitsa_jax.models.step import Params, State, head_of
-from kapitsa_jax.runner import compile_cache, cycle, interpreter, programs, sampler
+from kapitsa_jax.runner import compile_cache, cycle, graphs, interpreter, programs, sampler
 from kapitsa_jax.runner.encoder import Encoder, Encoding
 from kapitsa_jax.runner.kernels import describe_kernels
 from kapitsa_jax.runner.page_table import PageTable
@@ -87,12 +87,16 @@ class Runner:
         provenance: Provenance,
     ) -> None:
         self.plan, self.state, self.encoder = plan, state, encoder
-        self.set_weights((params, encoder and encoder.params), provenance)
         self.capacity, self.costs = plan.capacity, plan.costs
         kernels = describe_kernels(plan.config, plan.backend, plan.params)
         self.description = f"{plan.hardware.name}, {plan.dtype.name}, {kernels}"
         self.description += ", FP8 cache" if plan.config.fp8_cache else ""
-        self.programs = compiled
+        self.replays = {
+            key: graphs.Replay(program, compiled.get(("copy", key)))
+            for key, program in compiled.items()
+            if plan.graph_bytes and key[0] in programs.STEPS
+        }
+        self.programs = {**compiled, **self.replays}
         self._sampler = self._put(sampler.initial_state(plan.slots, plan.config.vocab_size))
         self._sampling = [Sampling()] * plan.slots
         self._settings = np.stack([sampler.encode(sampling) for sampling in self._sampling])
@@ -109,6 +113,8 @@ class Runner:
         self._transfers = kind(staging, compiled["blank"])
         self._downloads = ThreadPoolExecutor(2, "download")
         self._uploads = ThreadPoolExecutor(4, "upload")
+        self._workspace: list[jax.Array] = []
+        self.set_weights((params, encoder and encoder.params), provenance)
 
     @property
     def weights(self) -> tuple[Params, Any]:
@@ -123,6 +129,10 @@ class Runner:
         self._accepting = cycle.for_accepting(self.plan.config, params)
         if self.encoder:
             self.encoder.params = tower
+        if self.replays:
+            self._workspace.clear()
+            given = (self._step_arguments, self.state, self.plan.graph_bytes)
+            self.state, self._workspace = graphs.capture_all(self.replays, *given)
 
     def assign(self, slot: int, sampling: Sampling, prompt: Tokens, generated: Tokens) -> None:
         self._sampling[slot], self._settings[slot] = sampling, sampler.encode(sampling)
@@ -297,6 +307,16 @@ class Runner:
     def _force(self) -> Any:
         with interpreter.without_collections():
             return compile_cache.find_force(self.plan)
+
+    def _step_arguments(self, key: Any, state: State) -> tuple[Any, ...]:
+        """With None for each input that comes from the host."""
+        resident = {"last": self._sampler.last, "pages": self._table.covering(())}
+        names = programs.input_names(programs.STEPS[key[0]])
+        if self.encoder:
+            resident["embeddings"] = self.encoder.embeddings
+        elif "embeddings" in names:
+            names = names[: names.index("embeddings")]
+        return self.params, state, *map(resident.get, names)
 
     def _put(self, tree: Any) -> Any:
         return shards.everywhere(tree, self.plan.backend.shards)

@@ -25,7 +25,7 @@ from kapitsa_jax.models.loading.weight_files import WeightFiles
 from kapitsa_jax.models.shards import divide, everywhere
 from kapitsa_jax.models.snapshots import size_of
 from kapitsa_jax.models.vision import Weights
-from kapitsa_jax.runner import compile_cache, interpreter
+from kapitsa_jax.runner import capture, compile_cache, interpreter
 from kapitsa_jax.runner.encoder import Encoder
 from kapitsa_jax.runner.hardware import (
     Verdicts,
@@ -57,7 +57,7 @@ def open_engine(
     model: ModelOptions, tiers: TierOptions, source: Source | None = None, owns_process: bool = True
 ) -> Engine:
     """Raises StartupError. Nothing compiles after it returns."""
-    opened = open_device(model, source)
+    opened = open_device(model, source, owns_process)
     if owns_process:
         interpreter.dedicate_process()
     engine = Engine(opened.runner, opened.namespace, tiers)
@@ -66,14 +66,18 @@ def open_engine(
     return engine
 
 
-def open_device(options: ModelOptions, source: Source | None = None) -> Opened:
+def open_device(
+    options: ModelOptions, source: Source | None = None, owns_process: bool = True
+) -> Opened:
     """`source` is the model's files, if the caller has already found them."""
     source = source or find_model(options)
     families.configure(source)  # A model that is not supported is named before its files are.
-    return start_device(source, open_weights(source), options)
+    return start_device(source, open_weights(source), options, owns_process)
 
 
-def start_device(source: Source, files: WeightFiles | None, options: ModelOptions) -> Opened:
+def start_device(
+    source: Source, files: WeightFiles | None, options: ModelOptions, owns_process: bool = True
+) -> Opened:
     """Without `files` the weights are random."""
     config = families.configure(source)
     if not options.image_tokens:
@@ -91,6 +95,8 @@ def start_device(source: Source, files: WeightFiles | None, options: ModelOption
     options = claim_memory(config, options, files, verdicts)
     hardware = find_hardware(options.tensor_parallel, verdicts)
     plan = make_plan(config, options, hardware, hardware.free_bytes(), files)
+    if not owns_process:  # A capture would swallow what the caller's other threads launch.
+        plan = dataclasses.replace(plan, graph_bytes=0)
     if plan.config.drafter != drafter:  # The plan has left a default one out.
         name, found = "ngram" if plan.config.drafter else "none", None
     _announce(options.model, plan, name, random=files is None)
@@ -166,6 +172,8 @@ def _build(
 
     # First, while memory is in one piece, unless weights need its room on their way in.
     allocated = None if plan.tight else allocate_state()
+    if plan.graph_bytes:
+        capture.register()
     with ThreadPoolExecutor(os.cpu_count(), "compile") as threads:
         compiled, arithmetic = compile_cache.find_programs(plan, threads)
     place = _reserve(plan).place if plan.tight else operator.call
