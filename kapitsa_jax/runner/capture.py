@@ -53,9 +53,8 @@ class _Extension(ctypes.Structure):
 
 @dataclasses.dataclass
 class Capture:
-    """The graph is None if XLA ran the program on another thread, and so for real."""
-
     graph: cuda.Graph | None = None
+    fault: str = "XLA launches it from another thread"  # Why it cannot be replayed, if not.
     results: tuple[int, ...] = ()  # The addresses that the graph leaves them at.
     workspace: int = 0  # The address of what `finish` has added to the temporaries.
     error: Exception | None = None
@@ -118,7 +117,7 @@ def _advance(found: Capture, frame: Any) -> None:
     if frame.stage == _INITIALIZE:
         cuda.driver(0).begin_capture(asked.stream)
         return
-    found.graph = cuda.driver(0).end_capture(asked.stream)
+    found.graph, found.fault = cuda.driver(0).end_capture(asked.stream), ""
     results = frame.results
     *own, found.workspace = (results.each[i].contents.data for i in range(results.count))
     found.results = tuple(own)

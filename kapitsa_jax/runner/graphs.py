@@ -7,6 +7,7 @@ A graph has fixed addresses. The weights and the state keep theirs, since all th
 donated. Each graph has its own inputs and outputs, and all share one workspace.
 """
 
+import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -18,8 +19,20 @@ import numpy as np
 from kapitsa_jax.console import say
 from kapitsa_jax.runner import capture, cuda
 
+_ASYNC_DISPATCH = "PJRT_GPU_ENABLE_ASYNC_DISPATCH"
 _TRIES = 3
 _SLACK = 1 << 20  # XLA may take a few bytes from the same free block before the temporaries.
+
+
+def choose_dispatch(wanted: bool) -> bool:
+    """Before JAX starts, says whether steps can be replayed.
+
+    Graphs and programs keep their order only if one thread launches both. Without graphs, a step
+    takes nearly as long to launch as to run, so a thread of XLA's does that.
+    """
+    if not wanted:
+        os.environ.setdefault(_ASYNC_DISPATCH, "1")
+    return wanted and os.environ.get(_ASYNC_DISPATCH) != "1"
 
 
 def lower(step: Callable[..., Any], arguments: Sequence[Any], workspace_bytes: int) -> Any:
@@ -44,7 +57,7 @@ class Replay:
     def __init__(self, program: Any, copy: Callable[..., Any] | None) -> None:
         self.misses = 0  # Calls that the graph could not serve.
         self._program, self._copy = program, copy
-        self._graph: cuda.Graph | None = None
+        self.graph: cuda.Graph | None = None
         self._outputs = _zeros(program.out_info[1:])
         self._buffers: list[Any] = []  # For each argument that is copied; else None.
         self._addresses: list[list[int]] = []
@@ -55,10 +68,10 @@ class Replay:
 
     def __call__(self, *arguments: Any) -> tuple[Any, ...]:
         params, state, *inputs = arguments
-        if self._graph and all(map(self._is_in_place, range(len(arguments)), arguments)):
+        if self.graph and all(map(self._is_in_place, range(len(arguments)), arguments)):
             each = zip(self._buffers, self._addresses, arguments, strict=True)
             copied = ((at[0], given) for own, at, given in each if own is not None)
-            cuda.driver(0).launch(self._graph, copied)
+            cuda.driver(0).launch(self.graph, copied)
         else:
             self.misses += 1
             state, *outputs = self._program((state, *self._outputs), params, *inputs)
@@ -67,25 +80,24 @@ class Replay:
 
     def prepare(self, arguments: tuple[Any, ...]) -> None:
         """Takes the step's arguments, with None in place of each that is to be copied."""
-        self._graph = None
+        self.graph = None
         each = zip(arguments[2:], self._program.in_avals[0][2:], strict=True)
         self._buffers = [None, None, *(_zeros(s) if given is None else None for given, s in each)]
-        self._addresses = list(map(_addresses, self._placed(arguments)))
+        placed, _ = jax.block_until_ready((self._placed(arguments), self._outputs))
+        self._addresses = list(map(_addresses, placed))
         self._checked = [lambda: None] * len(arguments)
 
     def capture(self, arguments: tuple[Any, ...], size: int) -> tuple[Any, capture.Capture]:
-        """Gives the state, which this leaves undefined. The capture has no graph if it is unfit."""
+        """Gives the state, whose contents this leaves undefined, and a graph that is not in use."""
         params, state, *inputs = self._placed(arguments)
         before = _addresses(donated := (state, *self._outputs))
         found, results = capture.capture(lambda: self._program(donated, params, *inputs))
         self._outputs = tuple(results[1:])
-        in_place = before == list(found.results) == _addresses(results)
-        if not in_place or self.memory_analysis().temp_size_in_bytes > size + _SLACK // 4:
-            found.graph = None
+        if found.graph and not before == list(found.results) == _addresses(results):
+            found.fault = "XLA moves its results"
+        if self.memory_analysis().temp_size_in_bytes > size + _SLACK // 4:
+            found.fault = "its temporaries do not fit the workspace"
         return results[0], found
-
-    def use(self, graph: cuda.Graph | None) -> None:
-        self._graph = graph
 
     def _placed(self, arguments: tuple[Any, ...]) -> list[Any]:
         each = zip(self._buffers, arguments, strict=True)
@@ -121,11 +133,13 @@ def capture_all(
         jax.block_until_ready(state)  # By then XLA holds nothing more of those runs.
         workspace = allocate()
         start = workspace.unsafe_buffer_pointer()
-        if all(0 <= each.workspace - start <= _SLACK for each in found.values() if each.graph):
-            for key, replay in replays.items():
-                replay.use(found[key].graph)
-            if unfit := [key for key, each in found.items() if not each.graph]:
-                say(f"These steps have no CUDA graph, and are slower: {unfit}")
+        sound = {key: each for key, each in found.items() if not each.fault}
+        if all(0 <= each.workspace - start <= _SLACK // 2 for each in sound.values()):
+            for key, each in found.items():
+                if each.fault:
+                    say(f"The step {key} has no CUDA graph, and is slower: {each.fault}.")
+                else:
+                    replays[key].graph = each.graph
             return state, [workspace]
         failed.append(workspace)
     say("The steps have no CUDA graphs, and are slower: their workspace could not be kept.")

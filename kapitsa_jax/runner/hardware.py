@@ -158,8 +158,6 @@ def find_hardware(count: int = 1, verdicts: Verdicts = ()) -> Hardware:
     if count > max(jax.config.jax_num_cpu_devices, 1):
         with contextlib.suppress(RuntimeError):  # JAX has started, and has what it has.
             jax.config.update("jax_num_cpu_devices", count)
-    # A decode step takes nearly as long to launch as to run, so a thread of XLA's launches it.
-    os.environ.setdefault("PJRT_GPU_ENABLE_ASYNC_DISPATCH", "1")
     try:
         device: Any = jax.devices()[0]
     except (RuntimeError, AssertionError) as error:

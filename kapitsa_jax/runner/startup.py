@@ -25,7 +25,7 @@ from kapitsa_jax.models.loading.weight_files import WeightFiles
 from kapitsa_jax.models.shards import divide, everywhere
 from kapitsa_jax.models.snapshots import size_of
 from kapitsa_jax.models.vision import Weights
-from kapitsa_jax.runner import capture, compile_cache, interpreter
+from kapitsa_jax.runner import capture, compile_cache, graphs, interpreter
 from kapitsa_jax.runner.encoder import Encoder
 from kapitsa_jax.runner.hardware import (
     Verdicts,
@@ -93,9 +93,11 @@ def start_device(
     enable_jax_cache()
     verdicts = check_kernels(config, options, files)
     options = claim_memory(config, options, files, verdicts)
+    # A capture would swallow what a caller's other threads launch.
+    replays = graphs.choose_dispatch(wanted=owns_process and options.tensor_parallel == 1)
     hardware = find_hardware(options.tensor_parallel, verdicts)
     plan = make_plan(config, options, hardware, hardware.free_bytes(), files)
-    if not owns_process:  # A capture would swallow what the caller's other threads launch.
+    if not replays:
         plan = dataclasses.replace(plan, graph_bytes=0)
     if plan.config.drafter != drafter:  # The plan has left a default one out.
         name, found = "ngram" if plan.config.drafter else "none", None

@@ -289,6 +289,25 @@ def test_a_step_copies_no_pool(opened):
         assert spare < opened.runner.state.pool.nbytes, key
 
 
+def test_every_step_so_far_was_replayed_from_its_graph(opened):
+    runner = opened.runner
+    if not runner.plan.graph_bytes:
+        pytest.skip("only steps that are all GPU kernels have graphs")
+    assert {key[0] for key in runner.replays} >= {"prefill", "decode"}
+    assert [key for key, replay in runner.replays.items() if replay.misses] == []
+
+
+def test_a_step_whose_state_has_moved_gives_the_same_bits(opened, cold, monkeypatch):
+    runner = opened.runner
+    if not runner.replays:
+        pytest.skip("only steps that are all GPU kernels have graphs")
+    for replay in runner.replays.values():
+        monkeypatch.setattr(replay, "misses", 0)
+    monkeypatch.setattr(runner, "state", jax.tree.map(jnp.copy, runner.state))
+    assert watch(fresh_engine(opened), request()).differences(cold) == []
+    assert any(replay.misses for replay in runner.replays.values())
+
+
 def test_with_a_plain_matmul_the_suite_fails(monkeypatch):
     def plain(x, weight, meta, dtype=None):
         def multiply(rows):
