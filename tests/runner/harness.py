@@ -170,7 +170,7 @@ def open_setup(name, **changes):
         return start_device(source, None, ModelOptions(model=preset, **(sizes | options)))
 
 
-@functools.partial(jax.jit, donate_argnums=0)
+@functools.partial(jax.jit, donate_argnums=0, keep_unused=True)  # So that nothing moves.
 def _all_ones(state):
     def fill(leaf):
         word = jnp.dtype(f"uint{8 * leaf.dtype.itemsize}")

@@ -297,14 +297,14 @@ def test_every_step_so_far_was_replayed_from_its_graph(opened):
     assert [key for key, replay in runner.replays.items() if replay.misses] == []
 
 
-def test_a_step_whose_state_has_moved_gives_the_same_bits(opened, cold, monkeypatch):
+def test_a_step_whose_state_has_moved_gives_the_same_bits(opened, sampling, cold, monkeypatch):
     runner = opened.runner
     if not runner.replays:
         pytest.skip("only steps that are all GPU kernels have graphs")
     for replay in runner.replays.values():
         monkeypatch.setattr(replay, "misses", 0)
     monkeypatch.setattr(runner, "state", jax.tree.map(jnp.copy, runner.state))
-    assert watch(fresh_engine(opened), request()).differences(cold) == []
+    assert watch(fresh_engine(opened), request(sampling=sampling)).differences(cold) == []
     assert any(replay.misses for replay in runner.replays.values())
 
 
