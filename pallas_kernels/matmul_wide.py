@@ -28,7 +28,7 @@ class WideTiles:
     band: int = 2048  # Rows that go through all columns together, so that they stay in L2.
 
 
-# The tiles on offer, each with its rate on an H200 relative to the best; the last two are guesses.
+# The tiles on offer, each with its rate on an H200 relative to the best; the last four are guesses.
 _WIDE = {
     WideTiles(128, 256): 1.0,
     WideTiles(256, 160): 1.0,
@@ -36,7 +36,9 @@ _WIDE = {
     WideTiles(128, 160): 0.93,
     WideTiles(128, 128): 0.88,
     WideTiles(128, 224): 0.97,
+    WideTiles(128, 96): 0.7,
     WideTiles(128, 64): 0.55,
+    WideTiles(128, 32): 0.3,
 }
 _WIDE_TILED = {WideTiles(128, 256): 1.0, WideTiles(128, 128): 0.85}
 
@@ -88,7 +90,7 @@ def wide_kernel(
     stage_bytes = values.itemsize * depth * tiles.rows + operands.tile_bytes(
         weight, tiles.columns, depth
     )
-    stages = min(6, (hopper.SHARED_BYTES - staging) // stage_bytes)
+    stages = min(10, (hopper.SHARED_BYTES - staging) // stage_bytes)
     band = tiles.band // tiles.rows
 
     def matmul(

@@ -177,7 +177,7 @@ def _plan(
         resized_tokens=options.image_tokens if tower else 0,
     )
     # Dead rows cost little in any back end, so a few sizes are enough.
-    prefill_rows = _ladder(256, sizes.step_tokens)
+    prefill_rows = (NARROW_ROWS,) * backend.hopper + _ladder(256, sizes.step_tokens)
     fewest = STEP_SPANS if backend.gpu_kernels else max(STEP_SPANS, 2 * backend.decode_tile)
     decode_rows = _decode_ladder(fewest, capacity.slots)
     return RunnerPlan(
