@@ -18,6 +18,7 @@ from pallas_kernels.metadata import DecodeMetadata, VerifyMetadata, run_lengths
 # Split-KV: in decode, page i goes to split i % SPLITS, and the splits are merged first to last.
 SPLITS = 16
 RUN_COLUMNS = 32  # Queries of a run of drafts that share one pass over the keys.
+_MANY_ROWS = 32
 
 
 def attend(
@@ -159,7 +160,9 @@ def _decode_kernel(
                 gpu.write_transposed(sum_out, acc[left : left + width])
                 kv_loaders.copy_out(backend, sum_out, sums.at[*here, :, left : left + width])
 
-    scratch = kv_loaders.scratch(backend, size, pool.dtype) | {
+    # With one stage three blocks fit on a core, and hide each other's start, if there are enough.
+    stages = 1 if tokens == 1 and rows >= _MANY_ROWS else 2
+    scratch = kv_loaders.scratch(backend, size, pool.dtype, stages) | {
         "qs": gpu.operand((group, size)),
         "ps": gpu.operand((group, GRID)),
         "sum_out": gpu.operand((group, width), jnp.float32),

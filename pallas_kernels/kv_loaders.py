@@ -68,7 +68,7 @@ class Consumer:
 
 @dataclasses.dataclass(frozen=True)
 class TmaLoader:
-    """On Hopper, for a warpgroup that loads for itself, two turns ahead."""
+    """On Hopper, for a warpgroup that loads for itself, as many turns ahead as it has stages."""
 
     backend: Backend
     load: Load
@@ -76,7 +76,9 @@ class TmaLoader:
     widened: Ref | None  # For an FP8 cache: the keys and then the values.
     full: Ref
 
-    stages: ClassVar[int] = 2
+    @property
+    def stages(self) -> int:
+        return self.kv[KEYS].shape[0]
 
     def start(self) -> None:
         for turn in range(self.stages):
@@ -147,13 +149,13 @@ class PortableLoader:
         return self.kv[side]
 
 
-def scratch(backend: Backend, size: int, stored: jnp.dtype) -> dict[str, Any]:
-    """For `loader`."""
-    stages = (TmaLoader.stages,) if backend.hopper else ()
+def scratch(backend: Backend, size: int, stored: jnp.dtype, stages: int = 2) -> dict[str, Any]:
+    """For `loader`. Only Hopper has `stages`."""
+    shape = (stages, GRID, size) if backend.hopper else (GRID, size)
     return {
-        "kv": (gpu.operand((*stages, GRID, size), stored),) * 2,
+        "kv": (gpu.operand(shape, stored),) * 2,
         "widened": gpu.operand((GRID, size)) if stored == fp8_cache.DTYPE else None,
-        "full": arch.copy_barrier(backend, num_arrivals=2, num_barriers=TmaLoader.stages),
+        "full": arch.copy_barrier(backend, num_arrivals=2, num_barriers=stages),
     }
 
 
