@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -161,7 +162,9 @@ class Budget:
         if not alone or Kernels.XLA in kernel_choices(config, backend, self.params).values():
             return 0
         rows = max(self.sizes.step_tokens, _STEP_TOKENS)  # Which decode steps fit in too.
-        return -(-3 * costs.working_bytes(config, self.params, rows) // (2 * MIB)) * MIB
+        # The estimate is close for experts, and about three times too high for dense layers.
+        margin = 3 / 2 if costs.chosen_share(config) else 2 / 3
+        return math.ceil(margin * costs.working_bytes(config, self.params, rows) / MIB) * MIB
 
     @functools.cached_property
     def beside_cache(self) -> int:

@@ -98,9 +98,9 @@ def test_an_image_that_no_longer_fits_is_refused_and_never_scaled_further():
 @pytest.mark.parametrize(
     ("hardware", "options", "sizes"),
     [
-        (HOPPER, {}, (22016, 64, 4096, 13, 3, 146182206928)),
-        (HOPPER, {"quantization": None}, (14592, 64, 4096, 13, 3, 146856752592)),
-        (HOPPER, {"device_cache_gib": 1.0}, (221, 64, 4096, 13, 3, 40483780048)),
+        (HOPPER, {}, (21504, 64, 4096, 13, 3, 144840029648)),
+        (HOPPER, {"quantization": None}, (14336, 64, 4096, 13, 3, 146756089296)),
+        (HOPPER, {"device_cache_gib": 1.0}, (221, 64, 4096, 13, 3, 41624630736)),
         (TURING, {}, (26112, 64, 1024, 16, 0, 146031907776)),
     ],
 )
