@@ -161,7 +161,7 @@ def _trace(
     _plan: Any, _start: Any, _key: Any, function: Callable[..., Any], *given: Any, **_: Any
 ) -> Any:
     """Stands in for the lowering of a program."""
-    static = {"config", "backend", "spans", "length"} & set(inspect.signature(function).parameters)
+    static = programs.STATIC & set(inspect.signature(function).parameters)
     return jax.jit(function, static_argnames=static).eval_shape(*given)
 
 

@@ -11,7 +11,7 @@ from kapitsa_jax.models.drafters.drafter import Drafter
 from kapitsa_jax.models.rope import Rope
 from kapitsa_jax.models.tensor import Tensor
 from kapitsa_jax.models.vision import Tower
-from pallas_kernels import matmul, norm
+from pallas_kernels import matmul, norm, sampling
 from pallas_kernels.backend import Op
 from pallas_kernels.matrices import Matrix
 from pallas_kernels.metadata import DecodeMetadata, PrefillMetadata, VerifyMetadata
@@ -111,6 +111,7 @@ class Config:
         """Each once, with those of the drafter and the vision tower."""
         table_rows = -(-self.vocab_size // (self.shards * matmul.GROUP)) * matmul.GROUP
         ops = [norm.add_norm_op(self.width), matmul.op(table_rows, self.width)]
+        ops.append(sampling.op(self.vocab_size))
         for part in dict.fromkeys(
             [*(layer.mixer for layer in self.layers), self.drafter, self.tower]
         ):

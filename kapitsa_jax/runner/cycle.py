@@ -16,9 +16,10 @@ from kapitsa_jax.models.config import Config, Recurrent
 from kapitsa_jax.models.drafters.drafter import Drafter, DraftInputs, Target
 from kapitsa_jax.models.step import Batch, Outputs, Params, State, commit, head_of, logits, step
 from kapitsa_jax.runner import sampler
-from kapitsa_jax.runner.sampler import Field, SamplerState
+from kapitsa_jax.runner.sampler import SamplerState
 from pallas_kernels.backend import Backend
 from pallas_kernels.metadata import MAX_RUN, VerifyMetadata
+from pallas_kernels.sampling_settings import Field
 
 # A cycle's inputs have a row a token: slot (negative if dead), place in its run, the run's length,
 # and what is added to its rotary position.
@@ -121,6 +122,7 @@ def verify(
 def accept(
     config: Config,
     backend: Backend,
+    lean: bool,
     params: Params,
     state: State,
     sampler_state: SamplerState,
@@ -128,7 +130,7 @@ def accept(
     inputs: jax.Array,
     pages: jax.Array,
     settings: jax.Array,
-    mask: jax.Array | None,
+    mask: jax.Array,
 ) -> tuple[State, SamplerState, jax.Array]:
     """Samples every row, and accepts a token if each draft before it was what was sampled there.
 
@@ -146,7 +148,7 @@ def accept(
     settings = settings.at[:, Field.POSITION].set(meta.position + 1)
     found = logits(config, head_of(params), outputs.hidden, meta)
     drafted = jnp.where(ages < place[:, None], fed, config.vocab_size)
-    out = sampler.select_tokens(found, sampler_state, settings, mask, meta, drafted)
+    out = sampler.select_tokens(found, sampler_state, settings, mask, meta, lean, drafted)
     sampled = out[:, 0, 0]
 
     wrong = (place > 0) & (unknown | (fed[:, 0] != jnp.roll(sampled, 1)))
@@ -160,9 +162,7 @@ def accept(
         history=held.history.at[accepted_slot, meta.position + 1].set(sampled, mode="drop"),
         position=held.position.at[last_slot].set(meta.position + 1, mode="drop"),
     )
-    sampler_state = sampler.record(
-        sampler_state, sampled, None if mask is None else accepted_slot, last_slot
-    )
+    sampler_state = sampler.record(sampler_state, sampled, accepted_slot, last_slot)
     state = commit(config, params, state, outputs.pending, meta.replace(count=count))
     return state.replace(draft=held), sampler_state, jnp.where(accepted[:, None, None], out, -1)
 

@@ -17,10 +17,11 @@ from kapitsa_jax.runner import cycle, graphs, page_table, sampler, sharding
 from kapitsa_jax.runner.encoder import IMAGE_INPUT_COLUMNS, EncoderPlan
 from kapitsa_jax.runner.kernels import kernel_choices
 from kapitsa_jax.runner.plan import RunnerPlan
-from kapitsa_jax.runner.sampler import Field, SamplerState
+from kapitsa_jax.runner.sampler import SamplerState
 from pallas_kernels import GRID, collectives
 from pallas_kernels.backend import Backend, Kernels
 from pallas_kernels.metadata import DecodeMetadata, ForcedMetadata, Metadata, PrefillMetadata
+from pallas_kernels.sampling_settings import Field
 
 # A step's inputs travel as one int32 array. Prefill has a row a chunk: its tokens, then these.
 SLOT, POSITION, LENGTH, FIRST, SAVE_SLOT, LOGITS_ROW = range(GRID, GRID + 6)
@@ -31,6 +32,8 @@ DECODE_COLUMNS = 4
 # A step of forced tokens has a row a token: those four, the token that follows, the number of
 # likeliest tokens to report, and the length of the run that starts at this row, or 0.
 FORCE_COLUMNS = 7
+
+STATIC = {"config", "backend", "spans", "length", "lean"}  # The arguments that are no arrays.
 
 # Takes a program's key (a name, or a name and its sizes), its lowering and its compiler options.
 type Start = Callable[[Any, Any, dict[str, Any]], None]
@@ -116,18 +119,19 @@ def force(
 def sample(
     config: Config,
     backend: Backend,
+    lean: bool,
     head: jax.Array,
     state: SamplerState,
     hidden: jax.Array,
     settings: jax.Array,
-    mask: jax.Array | None,
+    mask: jax.Array,
 ) -> tuple[SamplerState, jax.Array]:
     """Rows after the last one with a POSITION above 0 are dead."""
     number = jnp.arange(1, len(settings) + 1, dtype=jnp.int32)
     meta = Metadata(
         jnp.where(settings[:, Field.POSITION] > 0, number, 0).max(keepdims=True), backend
     )
-    return sampler.sample(logits(config, head, hidden, meta), state, settings, mask, meta)
+    return sampler.sample(logits(config, head, hidden, meta), state, settings, mask, meta, lean)
 
 
 # The steps that may be replayed from a CUDA graph, by the names in their keys.
@@ -224,8 +228,9 @@ def lower_programs(plan: RunnerPlan, start: Start) -> None:
         inputs = (sampler_state.last, ints(rows, DECODE_COLUMNS), table)
         add(("decode", rows), decode, config, backend, params, state, *inputs, donate="state")
         given = (head_of(params), sampler_state, hidden(rows), ints(rows, len(Field)))
-        for greedy, mask in ((True, None), (False, mask_shape(plan, rows))):
-            add(("sample", rows, greedy), sample, config, backend, *given, mask, donate="state")
+        mask = mask_shape(plan, rows)
+        for lean in sampler.variants(config.vocab_size, backend):
+            add(("sample", rows, lean), sample, config, backend, lean, *given, mask, donate="state")
     bias = jax.ShapeDtypeStruct((config.vocab_size,), jnp.float32)
     add("adjust", adjust, sampler_state, ints(), ints(config.vocab_size), bias, donate="state")
     add("patch", page_table.patch, table, ints(page_table.PATCH_ENTRIES, 3), donate="table")
@@ -268,7 +273,7 @@ def _add(
 ) -> Any:
     """Lowers one program, and gives the shapes of its result."""
     backend = plan.backend
-    static = {"config", "backend", "spans", "length"} & set(inspect.signature(function).parameters)
+    static = STATIC & set(inspect.signature(function).parameters)
     replayed = plan.graph_bytes and function in STEPS.values()
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Some donated buffers")
@@ -319,6 +324,7 @@ def _add_cycle(plan: RunnerPlan, sampler_state: SamplerState, add: Callable[...,
         _, outputs = add(
             ("verify", rows), cycle.verify, *model, params, state, *inputs, donate="state"
         )
-        given = (*model, accepting, state, sampler_state, outputs, *inputs, ints(rows, len(Field)))
-        for greedy, mask in ((True, None), (False, mask_shape(plan, rows))):
-            add(("accept", rows, greedy), cycle.accept, *given, mask, donate="state sampler_state")
+        given = (accepting, state, sampler_state, outputs, *inputs, ints(rows, len(Field)))
+        for lean in sampler.variants(plan.config.vocab_size, plan.backend):
+            arguments = (*model, lean, *given, mask_shape(plan, rows))
+            add(("accept", rows, lean), cycle.accept, *arguments, donate="state sampler_state")

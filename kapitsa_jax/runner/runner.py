@@ -23,11 +23,11 @@ from kapitsa_jax.runner.kernels import describe_kernels
 from kapitsa_jax.runner.page_table import PageTable
 from kapitsa_jax.runner.plan import RunnerPlan
 from kapitsa_jax.runner.provenance import Provenance
-from kapitsa_jax.runner.sampler import Field
 from kapitsa_jax.runner.sharding import PAGES, specs_of
 from kapitsa_jax.runner.transfers import PinnedTransfers, Transfers
 from pallas_kernels import GRID
 from pallas_kernels.metadata import MAX_RUN
+from pallas_kernels.sampling_settings import Field
 
 _DEFAULT_SETTINGS = sampler.encode(Sampling())
 
@@ -100,6 +100,7 @@ class Runner:
         self._sampler = self._put(sampler.initial_state(plan.slots, plan.config.vocab_size))
         self._sampling = [Sampling()] * plan.slots
         self._settings = np.stack([sampler.encode(sampling) for sampling in self._sampling])
+        self._has_lean = True in sampler.variants(plan.config.vocab_size, plan.backend)
         self._all_allowed = {
             rows: self._put(self._blank_mask(rows))
             for rows in {*plan.decode_rows, *plan.cycle_rows}
@@ -246,7 +247,7 @@ class Runner:
         state, outputs = self.programs["verify", size](self.params, self.state, inputs, table)
         # The masks are computed while the device verifies.
         settings, mask = self._settings_for(size, _cycle_samples(runs, drafts))
-        self.state, self._sampler, out = self.programs["accept", size, mask is None](
+        self.state, self._sampler, out = self.programs["accept", size, self._is_lean(settings)](
             self._accepting, state, self._sampler, outputs, inputs, table, settings, mask
         )
         out.copy_to_host_async()
@@ -389,7 +390,7 @@ class Runner:
         if not wanted:
             return hidden, lambda: [None] * len(samples)
         settings, mask = self._settings_for(len(hidden), wanted)
-        self._sampler, out = self.programs["sample", len(hidden), mask is None](
+        self._sampler, out = self.programs["sample", len(hidden), self._is_lean(settings)](
             head_of(self.params), self._sampler, hidden, settings, mask
         )
         out.copy_to_host_async()
@@ -404,18 +405,17 @@ class Runner:
         return out, read
 
     def _settings_for(self, rows: int, wanted: Mapping[int, _SampleRow]) -> tuple[np.ndarray, Any]:
-        """The sampler's settings and its mask, which is None if the greedy program will do."""
+        """The sampler's settings and its mask."""
         index = list(wanted)
         settings = np.tile(_DEFAULT_SETTINGS, (rows, 1))
         settings[index] = self._settings[[sample.slot for sample in wanted.values()]]
         settings[index, : Field.ADJUSTED] = [
             (p.slot if p.forced < 0 else -1, p.position, p.forced) for p in wanted.values()
         ]
-        greedy = all(
-            p.forced < 0 and p.mask is None and sampler.is_greedy_only(self._sampling[p.slot])
-            for p in wanted.values()
-        )
-        return settings, None if greedy else self._mask(rows, wanted)
+        return settings, self._mask(rows, wanted)
+
+    def _is_lean(self, settings: np.ndarray) -> bool:
+        return self._has_lean and sampler.is_lean(settings)
 
     def _mask(self, rows: int, samples: Mapping[int, _SampleRow]) -> Any:
         masks = {i: sample.mask for i, sample in samples.items() if sample.mask is not None}

@@ -14,11 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels import GRID, experts, matmul, norm, rotary, router
+from pallas_kernels import GRID, experts, matmul, norm, rotary, router, sampling
 from pallas_kernels.matrices import Matrix
 from pallas_kernels.metadata import DecodeMetadata, PrefillMetadata
 from pallas_kernels.quantised import Kind, Quantised
 from pallas_kernels.samples.stateful import BF16, extent, ints
+from pallas_kernels.sampling_settings import FEW, Field, Rows, Tables
 
 type Step = DecodeMetadata | PrefillMetadata
 _EPS = 1e-6
@@ -170,6 +171,38 @@ def route(meta: Step, width: int, routing: router.Routing) -> Any:
     x, weight, bias = lax.optimization_barrier((x, weight, bias))
     routes = router.route(x, weight, bias, meta, routing)
     return routes.experts.T[:live], routes.weights.T[:live]
+
+
+def sample(meta: Step, vocab_size: int) -> Any:
+    """Rows of every kind that the kernels serve. Logits are coarse, so that many tie."""
+    meta, height, live = _filled(meta)
+    shape, slots = (height, vocab_size), (3, vocab_size)
+    logits = (_integers(0, shape, -24, 24) + _integers(1, shape, -24, 24)) / 4
+    choices: dict[Field, Any] = {
+        Field.SLOT: (0, 1, 2),
+        Field.POSITION: range(1, 8),
+        Field.FORCED: (-1,),
+        Field.ADJUSTED: (3, 0, 1, 2, 0),
+        Field.SEED_LOW: range(-5, 6),
+        Field.TOP_K: (20, FEW, 3, 20),
+        Field.TEMPERATURE: (0.6, 1, 1.5, 0, 0.6, 1, 2),
+        Field.TOP_P: (0.953, 1, 0.617),
+        Field.MIN_P: (0, 0, 0, 0, 0.3),
+        Field.PRESENCE: (1.5,),
+        Field.FREQUENCY: (0.25, 0),
+        Field.REPETITION: (1, 1, 2),
+    }
+    settings = np.zeros((height, len(Field)), np.int32)
+    for name, values in choices.items():
+        column = np.array(values, np.float32 if name >= Field.TEMPERATURE else np.int32)
+        settings[:, name] = np.resize(column.view(np.int32), height)
+    words = (height, -(-vocab_size // 32))
+    drafted = logits.argmax(axis=1)[:, None] + jnp.array([0, vocab_size])
+    rows = Rows(jnp.asarray(settings), _bits(3, words) | _bits(4, words), drafted)
+    tables = Tables(jnp.maximum(_integers(5, slots, -5, 5), 0), _integers(6, slots, -4, 4) / 4)
+    logits, rows, tables = lax.optimization_barrier((logits, rows, tables))
+    ids, logprobs = sampling.sample(logits, rows, tables, meta, 0, lean=True)
+    return ids[:live], logprobs[:live], sampling.argmax(logits, meta)[:live]
 
 
 def mix(meta: Step, like: experts.Weights, per_token: int) -> jax.Array:

@@ -12,13 +12,15 @@ from kapitsa_jax.models import families
 from kapitsa_jax.models.drafters.loading import find_drafter
 from kapitsa_jax.models.fingerprint import fingerprint
 from kapitsa_jax.models.loading.source import find_source
-from kapitsa_jax.runner import cycle, programs
+from kapitsa_jax.models.step import head_of
+from kapitsa_jax.runner import cycle, programs, sampler
 from kapitsa_jax.runner.hardware import Hardware
 from kapitsa_jax.runner.kernels import describe_kernels
 from kapitsa_jax.runner.memory import GIB
 from kapitsa_jax.runner.plan import make_plan
 from kapitsa_jax.runner.programs import ints
 from pallas_kernels.backend import Backend, Kernels
+from pallas_kernels.sampling_settings import Field
 from tests.runner.harness import GPU_SETUPS
 
 H100 = Hardware("H100", "gpu", "H100", cuda=True, hopper=True, capability=(9, 0), cores=132)
@@ -119,8 +121,10 @@ def test_a_model_lists_exactly_the_ops_that_it_runs(preset, drafter, monkeypatch
     trace(programs.prefill, plan.params, plan.state, inputs, table, static=[8])
     if drafter:
         trace(cycle.draft, plan.params, plan.state.pool, plan.state.draft, ints(1), table)
-    head = config.ops()[1]  # Without a drafter, only the sampler's program runs it.
-    assert asked | (set() if drafter else {head}) == set(config.ops())
+    state = jax.eval_shape(lambda: sampler.initial_state(1, config.vocab_size))
+    given = (head_of(plan.params), state, jax.ShapeDtypeStruct((8, config.width), plan.dtype))
+    trace(programs.sample, *given, ints(8, len(Field)), programs.mask_shape(plan, 8), static=[True])
+    assert asked == set(config.ops())
 
 
 def test_a_fingerprint_follows_values_and_tags_but_not_names():

@@ -11,16 +11,17 @@ from hypothesis import strategies as st
 
 from kapitsa_jax.interface.requests import Sampling
 from kapitsa_jax.runner import sampler
-from kapitsa_jax.runner.sampler import Field
 from pallas_kernels.backend import Backend
 from pallas_kernels.metadata import Metadata
 from pallas_kernels.reductions import exact_sum, first_ids, top_cut, top_k_ids, within
+from pallas_kernels.sampling import _choose_among_all
+from pallas_kernels.sampling_settings import FEW, Field
 
 VOCAB, ROWS = 3001, 64
 EMPTY = np.zeros(0, np.int32)
 quick = settings(max_examples=25, deadline=None, derandomize=True, database=None)
-sample = jax.jit(sampler.sample)
-among_all = jax.jit(sampler._choose_among_all)
+sample = jax.jit(sampler.sample, static_argnums=5)
+among_all = jax.jit(_choose_among_all)
 
 
 def pick(logits, sampling, prompt=EMPTY, generated=EMPTY, allowed=None, first=1, lean=False):
@@ -34,7 +35,7 @@ def pick(logits, sampling, prompt=EMPTY, generated=EMPTY, allowed=None, first=1,
         bits[:VOCAB] = np.isin(np.arange(VOCAB), allowed)
     mask = np.tile(np.packbits(bits, bitorder="little").view(np.uint32), (ROWS, 1))
     meta = Metadata(jnp.array([ROWS]), Backend())
-    _, out = sample(np.tile(logits, (ROWS, 1)), state, rows, None if lean else mask, meta)
+    _, out = sample(np.tile(logits, (ROWS, 1)), state, rows, mask, meta, lean)
     return [sampler.decode(row, sampling.top_logprobs) for row in np.asarray(out)]
 
 
@@ -94,7 +95,7 @@ def test_a_small_top_k_gives_the_token_of_the_general_way(seed, step):
     samplings = [
         Sampling(
             temperature=random.choice([0, 1, 1, 1]),
-            top_k=int(random.choice([0, 1, 2, 20, sampler.FEW, sampler.FEW + 1, 500])),
+            top_k=int(random.choice([0, 1, 2, 20, FEW, FEW + 1, 500])),
             top_p=random.choice([1, 0.95, 0.5, 1e-9]),
             min_p=random.choice([0, 0, 0.3]),
             seed=seed + row,
@@ -104,7 +105,8 @@ def test_a_small_top_k_gives_the_token_of_the_general_way(seed, step):
     given = np.stack([sampler.encode(each) for each in samplings])
     given[:, Field.POSITION] = 1
     state, mask = sampler.initial_state(1, VOCAB), np.full((rows, 94), 0xFFFFFFFF, np.uint32)
-    _, out = sample(logits, state, given, mask, Metadata(jnp.array([rows]), Backend.mosaic()))
+    meta = Metadata(jnp.array([rows]), Backend.mosaic())  # XLA, for such a vocabulary.
+    _, out = sample(logits, state, given, mask, meta, False)
     scaled = logits - logits.max(axis=1, keepdims=True)
     alone = [among_all(scaled[[i]], given[[i]], np.ones((1, 1), bool)).item() for i in range(rows)]
     assert out[:, 0, 0].tolist() == alone

@@ -30,7 +30,7 @@ from kapitsa_jax.models.loading import fields
 from kapitsa_jax.models.loading.packing import Part
 from kapitsa_jax.models.loading.weights import Norm
 from kapitsa_jax.models.mixers import Attention, Mlp
-from pallas_kernels import matmul
+from pallas_kernels import matmul, sampling
 from pallas_kernels import ring as rings
 from pallas_kernels.backend import Op
 from pallas_kernels.collectives import embed
@@ -215,7 +215,7 @@ class Mtp:
         return with_logits(self._choose, target.head, meta, hidden), hidden, (rotated, projected)
 
     def _choose(self, meta: Metadata, logits: jax.Array, hidden: jax.Array) -> jax.Array:
-        return logits[:, : self.vocab_size].argmax(axis=1)
+        return sampling.argmax(logits[:, : self.vocab_size], meta)
 
 
 def names_of(model_type: object) -> Names | None:

@@ -26,6 +26,7 @@ from pallas_kernels import (
     ring,
     rotary,
     router,
+    sampling,
     tiled,
 )
 from pallas_kernels.backend import Backend, Op
@@ -81,6 +82,7 @@ def list_trials(config: Config, params: Params, backend: Backend) -> list[Trial]
         ),
         # Only DFlash runs the head as prefill, but a drafter must not choose the model's kernels.
         *_matmul(head_of(params), "float32", [_EACH_DECODE, _ONE_PREFILL]),
+        *_trials([sampling.op(config.vocab_size)], [DECODE], rowwise.sample, config.vocab_size),
     ]
     for layer, weights in zip(config.layers, params.mixers, strict=True):
         trials += _mixer(layer.mixer, weights, config.fp8_cache)
