@@ -1,19 +1,64 @@
 """Reads JSON that came from a client or a model."""
 
+import array
+import contextlib
 import json
 import math
 import re
 from collections.abc import Callable
 from typing import Any
 
+import pydantic_core
+
 MAX_DEPTH = 64
 
+_HUGE = 1e300
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def parse_json(text: str) -> Any:
     """Gives a shallow value with finite numbers and valid Unicode, or raises ValueError."""
+    # This parser is three times as fast. Python's decides whatever it refuses or may read wrongly.
+    with contextlib.suppress(ValueError, TypeError):
+        value = pydantic_core.from_json(text, cache_strings=False)
+        if _is_ordinary(value):
+            return value
+    return _parse_carefully(text)
+
+
+def _is_ordinary(value: Any) -> bool:
+    """Whether it is within the depth limit, and has no huge number."""
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        inner: list[Any] = []
+        nests = False
+        for item in level:
+            if (kind := type(item)) is dict:
+                inner += item.values()
+                nests = True
+            elif kind is list:
+                inner += () if _holds_ids(item) else item
+                nests = True
+            elif (kind is int or kind is float) and not -_HUGE < item < _HUGE:
+                return False
+        if not nests:
+            return True
+        level = inner
+    return False
+
+
+def _holds_ids(items: list[Any]) -> bool:
+    if not items or type(items[0]) is not int:
+        return False
+    try:
+        array.array("Q", items)
+    except (TypeError, OverflowError):
+        return False
+    return True
+
+
+def _parse_carefully(text: str) -> Any:
     try:
         value = json.loads(text, parse_float=_finite, parse_constant=_finite)
     except RecursionError:

@@ -1,6 +1,8 @@
 """OpenAI Completions."""
 
+import array
 import collections
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Self
 
@@ -29,19 +31,25 @@ _TOO_LARGE = (
 )
 
 
-def _prompts(value: Any) -> list[str | list[int]]:
+def _prompts(value: Any) -> list[str | Tokens]:
     is_batch = isinstance(value, list) and value and isinstance(value[0], str | list)
     prompts = value if is_batch else [value]
     if len(prompts) > _MAX_SEQUENCES:
         raise ValueError(_TOO_MANY)
-    for prompt in prompts:
-        if isinstance(prompt, str):
-            continue
-        if not (isinstance(prompt, list) and set(map(type, prompt)) <= {int}):
-            raise ValueError("must be a string, an array of token ids, or an array of those")
-        if prompt and not 0 <= min(prompt) <= max(prompt) < 2**31:
+    return [prompt if isinstance(prompt, str) else _ids(prompt) for prompt in prompts]
+
+
+def _ids(value: Any) -> Tokens:
+    if isinstance(value, list):
+        with contextlib.suppress(TypeError, OverflowError):
+            ids = np.frombuffer(array.array("I", value), np.int32)
+            # True and false would pass for 1 and 0.
+            small = map(value.__getitem__, np.flatnonzero(ids <= 1).tolist())
+            if ids.min(initial=0) >= 0 and bool not in map(type, small):
+                return ids
+        if set(map(type, value)) <= {int}:
             raise ValueError("holds a token id outside the vocabulary")
-    return prompts
+    raise ValueError("must be a string, an array of token ids, or an array of those")
 
 
 class TextInput(CacheOptions):
@@ -49,9 +57,9 @@ class TextInput(CacheOptions):
 
     add_special_tokens: bool = True
 
-    def encode(self, model: ChatModel, prompt: str | list[int], salt: str = "") -> Tokens:
+    def encode(self, model: ChatModel, prompt: str | list[int] | Tokens, salt: str = "") -> Tokens:
         if not isinstance(prompt, str):
-            return np.array(prompt, np.int32)
+            return np.asarray(prompt, np.int32)
         if self.add_special_tokens:
             return model.tokenizer.encode_document(prompt, salt)
         return model.tokenizer.encode(prompt, salt)
@@ -60,7 +68,7 @@ class TextInput(CacheOptions):
 class CompletionRequest(TextInput, FormatOptions, openai_common.ChoicesOptions):
     UNSUPPORTED: ClassVar[Mapping[str, Any]] = {"suffix": ""}
 
-    prompt: Annotated[Sequence[str | list[int]], PlainValidator(_prompts)]
+    prompt: Annotated[Sequence[str | Tokens], PlainValidator(_prompts)]
     max_tokens: TokenLimit = Field(default=16, validation_alias=LIMIT_NAMES)
     response_format: ResponseFormat = PlainFormat()
     logprobs: Annotated[int, integer(0, MAX_TOP_LOGPROBS)] | None = None
@@ -74,6 +82,12 @@ class CompletionRequest(TextInput, FormatOptions, openai_common.ChoicesOptions):
         if len(self.prompt) * self.n > _MAX_SEQUENCES:
             raise Invalid("prompt", _TOO_MANY)
         return self
+
+    @property
+    def is_quick(self) -> bool:
+        """Whether `job` has no text to tokenise and no grammar to write."""
+        formatted = self.structured_outputs or self.response_format.output_schema is not None
+        return not (formatted or any(isinstance(prompt, str) for prompt in self.prompt))
 
     def settings(self, caller: Caller) -> GenerationSettings:
         scored = (self.echo and self.logprobs is not None) or self.prompt_logprobs is not None

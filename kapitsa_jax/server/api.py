@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import functools
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -47,8 +48,8 @@ async def create_chat_completion(request: web.Request) -> web.StreamResponse:
 @routes.post("/v1/completions")
 async def create_completion(request: web.Request) -> web.StreamResponse:
     generator, body = generator_of(request), await read_body(request, CompletionRequest.parse)
-    job = await in_thread(body.job, generator.model, caller_of(request))
-    generation = generator.start(job)
+    make_job = functools.partial(body.job, generator.model, caller_of(request))
+    generation = generator.start(make_job() if body.is_quick else await in_thread(make_job))
     answer = TextAnswer(generator.model, generation, body)
     return await respond(request, generation, answer, body.stream)
 

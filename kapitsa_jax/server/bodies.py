@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
 from aiohttp import web
 
 from kapitsa_jax.chat.cancellation import check_cancelled
@@ -55,7 +56,10 @@ class _TextLimit:
 
     def check(self, field: str, pieces: Sequence[str]) -> None:
         # The head of a data URL may have spaces.
-        encoded = (piece.isascii() and " " not in piece[_URL_HEAD:] for piece in pieces)
+        encoded = (
+            piece.isascii() and piece.find(" ", 0 if index else _URL_HEAD) < 0
+            for index, piece in enumerate(pieces)
+        )
         if field in _BASE64_FIELDS and all(encoded):
             return
         length = sum(map(len, pieces))
@@ -80,8 +84,18 @@ def check_counts(data: bytes | bytearray) -> None:
                 raise ApiError(400, f"The body has more than {most:,} {name}.")
 
 
+def _may_pass_a_count(data: bytearray) -> bool:
+    """Counts inside strings too, which is far quicker."""
+    codes = np.frombuffer(data, np.uint8)
+    return any(
+        len(data) > most and sum(np.count_nonzero(codes == mark) for mark in marks) > most
+        for _, marks, most in _LIMITS
+    )
+
+
 def _as_object(data: bytearray) -> dict[str, Any]:
-    check_counts(data)
+    if len(data) > _WHOLE_BYTES or _may_pass_a_count(data):
+        check_counts(data)
     try:
         if len(data) > _WHOLE_BYTES:
             value = parse_sliced(data, _TextLimit().check)

@@ -239,3 +239,10 @@ def test_the_largest_images_share_one_budget_and_counting_decodes_none(large):
         count = large.post("/tokenize", messages=messages)["count"]
     with capped(large, 700, 60):  # One of them takes nearly 600 MiB.
         assert large.post(CHAT, messages=messages, max_tokens=1)["usage"]["prompt_tokens"] == count
+
+
+def test_only_the_head_of_encoded_data_may_have_spaces():
+    head, rest = "data:text/plain; base64,", ["A" * 2**16] * 200
+    bodies._TextLimit().check("url", [head, *rest])
+    with pytest.raises(ApiError, match="too long"):
+        bodies._TextLimit().check("url", [*rest, head])
