@@ -10,11 +10,14 @@ class StopFilter:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.found: str | None = None
+        self._has_stops = bool(stops)
         self._passed: list[str] = []
         self._scanner = Scanner()
         self._reader = self._scanner.until(stops, self._passed.append)
 
     def feed(self, text: str) -> str:
+        if not self._has_stops:
+            return text
         if self.found is not None:
             return ""
         self._scanner.feed(text)

@@ -32,6 +32,7 @@ REPLY_TAGS = (THINK, END_THINK, CALL, END_CALL, "<TOOLCALL>", "</TOOLCALL>")
 _SHIELD = str(10**23 + secrets.randbelow(9 * 10**23))
 _ENTRY_BYTES = 256
 _CACHE_BYTES = 64 << 20
+_CACHED_PIECES = 1 << 15
 _SLICE_CHARACTERS = 1 << 17
 _CHARACTERS_PER_TOKEN = 8  # Twice what prose has.
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
@@ -71,6 +72,7 @@ class Tokenizer:
         self._byte_level = backend.decoder is not None and backend.decoder.decode(["Ġa"]) == " a"
         self._cache_lock = threading.Lock()
         self.limit_cache(_CACHE_BYTES)
+        self.piece = functools.lru_cache(_CACHED_PIECES)(self._piece)
         self.limit = 1 << 18  # `encode` gives up beyond this many tokens.
 
     @property
@@ -150,7 +152,7 @@ class Tokenizer:
         """Where the last special token that ends by `offset` starts, or `offset` if none does."""
         return max(self._segment_starts(text, offset), default=offset)
 
-    def piece(self, id: int) -> bytes:
+    def _piece(self, id: int) -> bytes:
         """A token's bytes. A model may have more ids than its tokenizer: those have none."""
         if id in self._added:
             return self._added[id].content.encode()

@@ -6,11 +6,16 @@ from typing import Any, Protocol
 from kapitsa_jax.chat.jobs import Update
 from kapitsa_jax.protocols.errors import ApiError
 
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
 
 class Answer(Protocol):
     """`whole` gives the plain response. The other methods give the text of a stream's events."""
 
     id: str
+
+    def prepare(self) -> None:
+        """Does ahead what needs no output, while the engine computes a stream's prompt."""
 
     def whole(self) -> dict[str, Any]: ...
     def start(self) -> str: ...
@@ -21,7 +26,7 @@ class Answer(Protocol):
 
 
 def event(data: dict[str, Any]) -> str:
-    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
+    return f"data: {_encode(data)}\n\n"
 
 
 def named_event(type: str, **fields: Any) -> str:

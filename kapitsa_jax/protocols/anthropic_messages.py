@@ -467,6 +467,9 @@ class MessagesAnswer:
         content = [_whole_block(part) for part in self._reply.parts]
         return {**self._head, "content": content, **self._stop(), **self._totals()}
 
+    def prepare(self) -> None:
+        pass
+
     def start(self) -> str:
         unfinished: dict[str, Any] = {"content": [], "stop_reason": None, "stop_sequence": None}
         return named_event(

@@ -7,6 +7,8 @@ import time
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar
 
+import pydantic_core
+
 from kapitsa_jax.chat.jobs import Replies, Update
 from kapitsa_jax.chat.model import ChatModel
 from kapitsa_jax.chat.replies import Reply
@@ -19,6 +21,7 @@ from kapitsa_jax.protocols.errors import ApiError
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _FINISH_REASONS = {"stop": "stop", "stop_string": "stop", "calls": "tool_calls", "length": "length"}
 _LOWEST_LOGPROB = -9999.0
+_PROMPT_IDS = "prompt_token_ids"
 
 
 def error_body(error: ApiError) -> dict[str, Any]:
@@ -91,6 +94,7 @@ class ChoicesAnswer(abc.ABC):
         self._with_usage = options.stream_options.include_usage
         self._usage_always = options.stream_options.continuous_usage_stats
         self._with_ids = options.return_token_ids
+        self._written_ids: dict[int, str] = {}  # The latest prompt's, in JSON, by its index.
         self._prompt_top = options.prompt_logprobs
         self.id = f"{self.id_prefix}-{secrets.token_hex(12)}"
         self._head = {
@@ -111,15 +115,19 @@ class ChoicesAnswer(abc.ABC):
         replies = self.generation.replies
         choices = [self._choice(r, self.whole_choice(r), [t.id for t in r.tokens]) for r in replies]
         if not self.one_prompt:
-            choices = [c | self._of_prompt(r) for c, r in zip(choices, replies, strict=True)]
+            choices = [c | self._of_whole_prompt(r) for c, r in zip(choices, replies, strict=True)]
         return {
             **self._head,
             "object": self.whole_object,
             "choices": choices,
-            **(self._of_prompt(replies[0]) if self.one_prompt else {}),
+            **(self._of_whole_prompt(replies[0]) if self.one_prompt else {}),
             "usage": self._usage(),
             "cache": self.generation.cache_report(),
         }
+
+    def prepare(self) -> None:
+        if self._with_ids:
+            self._write_ids(0)
 
     def start(self) -> str:
         return ""
@@ -130,10 +138,18 @@ class ChoicesAnswer(abc.ABC):
             return ""
         ids = [update.token.id] if update.token else []
         choice = self._choice(update.reply, choice, ids)
-        prompt = self._of_prompt(update.reply) if update.is_first else {}
+        if not update.is_first:
+            return self._chunk([choice], self._usage_always)
+        prompt = self._of_prompt(update.reply, None)
         if self.one_prompt:
-            return self._chunk([choice], self._usage_always, **prompt)
-        return self._chunk([choice | prompt], self._usage_always)
+            chunk = self._chunk([choice], self._usage_always, **prompt)
+        else:
+            chunk = self._chunk([choice | prompt], self._usage_always)
+        if not self._with_ids:
+            return chunk
+        # A model's text cannot spell this: its quotes are escaped, and as a key it has a number.
+        written = self._write_ids(update.reply.index // self.generation.settings.n)
+        return chunk.replace(f'"{_PROMPT_IDS}":null', f'"{_PROMPT_IDS}":{written}', 1)
 
     def is_silent(self, update: Update) -> bool:
         return not (update.deltas or update.is_first or update.is_last or self._with_ids)
@@ -152,10 +168,18 @@ class ChoicesAnswer(abc.ABC):
         extra = {"token_ids": ids} if self._with_ids else {}
         return {"index": reply.index, **fields, "finish_reason": finish_reason(reply), **extra}
 
-    def _of_prompt(self, reply: Reply) -> Object:
-        fields: Object = {}
-        if self._with_ids:
-            fields["prompt_token_ids"] = self.generation.requests[reply.index].prompt.tolist()
+    def _write_ids(self, prompt: int) -> str:
+        if prompt not in self._written_ids:
+            ids = self.generation.prompts[prompt].tokens.tolist()
+            self._written_ids = {prompt: pydantic_core.to_json(ids).decode()}
+        return self._written_ids[prompt]
+
+    def _of_whole_prompt(self, reply: Reply) -> Object:
+        tokens = self.generation.requests[reply.index].prompt
+        return self._of_prompt(reply, tokens.tolist() if self._with_ids else None)
+
+    def _of_prompt(self, reply: Reply, ids: list[int] | None) -> Object:
+        fields: Object = {_PROMPT_IDS: ids} if self._with_ids else {}
         if self._prompt_top is not None:  # The first token has no log-probability.
             fields["prompt_logprobs"] = [None, *map(self._ranked, reply.scores)]
         return fields

@@ -494,6 +494,9 @@ class ResponsesAnswer:
         self._save(response)
         return response
 
+    def prepare(self) -> None:
+        pass
+
     def start(self) -> str:
         return self._event.created(self._head)
 

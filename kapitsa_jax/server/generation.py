@@ -57,9 +57,23 @@ class Generation(Replies):
         if self._explaining and self.prompt_tokens <= _SHORT_PROMPT:
             await self._explaining
 
-    async def next_update(self) -> Update:
-        """May be cancelled and called again."""
-        update = self.take(output := await self._next_output())
+    @property
+    def has_more(self) -> bool:
+        """Whether `next_update` would return at once."""
+        return bool(self._released) or not self.inbox.empty()
+
+    def wake(self) -> None:
+        self.inbox.put_nowait(None)
+
+    async def next_update(self) -> Update | None:
+        """None after `wake`, or for an output that changes nothing yet."""
+        output = self._released.popleft() if self._released else await self.inbox.get()
+        if isinstance(output, Exception):
+            raise output
+        # After a stop string, outputs still come until the engine sees the cancellation.
+        if output is None or output.request not in self.unfinished or self._holds_back(output):
+            return None
+        update = self.take(output)
         if output.reuse and output.reuse.explanation.diverged and update.reply.index == 0:
             self._explaining = asyncio.create_task(self._explain(output.reuse.explanation.matched))
         if update.is_last:
@@ -68,20 +82,15 @@ class Generation(Replies):
                 self.when_done()
         return update
 
-    async def _next_output(self) -> Output:
-        while True:
-            output = self._released.popleft() if self._released else await self.inbox.get()
-            if isinstance(output, Exception):
-                raise output
-            # After a stop string, outputs still come until the engine sees the cancellation.
-            if output.request not in self.unfinished:
-                continue
-            prompt, choice = divmod(self.unfinished[output.request].index, self.settings.n)
-            if choice and prompt in self._held:
-                self._held[prompt].append(output)
-            else:
-                self._released += self._held.pop(prompt, ())
-                return output
+    def _holds_back(self, output: Output) -> bool:
+        prompt, choice = divmod(self.unfinished[output.request].index, self.settings.n)
+        if prompt not in self._held:
+            return False
+        if choice:
+            self._held[prompt].append(output)
+        else:
+            self._released += self._held.pop(prompt)
+        return bool(choice)
 
     async def _explain(self, matched: int) -> None:
         """Finds the messages in the first block that differs from a cached prompt's."""

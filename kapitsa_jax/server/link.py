@@ -5,7 +5,6 @@ import collections
 import contextlib
 import dataclasses
 import itertools
-import os
 import signal
 import socket
 import subprocess
@@ -18,6 +17,7 @@ import psutil
 
 from kapitsa_jax.cache.keys import salt_tenant
 from kapitsa_jax.cache.outline import Outline
+from kapitsa_jax.children import child_environment
 from kapitsa_jax.engine.grammar import Vocabulary
 from kapitsa_jax.errors import RequestError, StartupError
 from kapitsa_jax.interface.device import Capacity
@@ -41,7 +41,7 @@ class EngineGoneError(Exception):
     """The engine is stopping, has died or hangs. The message is for clients."""
 
 
-type Inbox = asyncio.Queue[Output | Exception]
+type Inbox = asyncio.Queue[Output | Exception | None]  # None only wakes its reader.
 
 
 class EngineLink:
@@ -252,7 +252,7 @@ def _spawn(connection: socket.socket) -> subprocess.Popen[bytes]:
             [sys.executable, "-P", "-c", code, str(connection.fileno())],
             stdin=subprocess.DEVNULL,
             pass_fds=[connection.fileno()],
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            env=child_environment(),
         )
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, previous)

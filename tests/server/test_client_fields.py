@@ -258,3 +258,14 @@ def test_a_checkpoint_without_sampling_gets_its_makers_and_a_preset_does_not(ser
     answer = server.post(RESPONSES, input=HELLO)
     assert (answer["temperature"], answer["top_p"]) == (0.6, 0.95)
     assert "Default sampling: greedy\n" in locked.log
+
+
+def test_each_streamed_choice_has_its_own_prompts_ids_once(server):
+    server.say('"prompt_token_ids":null')
+    prompts = [[0, 1, 300], [7] * 200, list(b'"prompt_token_ids":null')]
+    chunks = events(server, TEXT, prompt=prompts, n=2, echo=True, return_token_ids=True)
+    choices = [choice for chunk in chunks for choice in chunk["choices"]]
+    for index in range(6):
+        first, *rest = (choice for choice in choices if choice["index"] == index)
+        assert first["prompt_token_ids"] == prompts[index // 2]
+        assert rest and not any("prompt_token_ids" in choice for choice in rest)

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 import pickle
 import subprocess
 import sys
@@ -10,6 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from kapitsa_jax.children import child_environment
 from kapitsa_jax.errors import StartupError
 from kapitsa_jax.models.loading import hub
 from kapitsa_jax.models.loading.folder import CONFIG, read_config, read_json, safetensors_in
@@ -105,7 +105,7 @@ def validate_in_subprocess(source: Source) -> None:
         [sys.executable, "-P", "-m", "kapitsa_jax.models.families"],
         input=pickle.dumps(source),
         stdout=subprocess.PIPE,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        env=child_environment(),
         check=False,  # If it fails for another reason, so will the engine, which then says why.
     ).stdout
     if refusal:

@@ -12,6 +12,8 @@ from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
+from kapitsa_jax.children import child_environment
+
 # A task calls it as it begins each stage, with the stage's name and the seconds that it may take.
 type Begin = Callable[[str, float], None]
 
@@ -33,8 +35,7 @@ class Worker:
     """After a task has failed, the next gets a new process: a CUDA fault poisons the old one."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
-        path = os.pathsep.join(map(os.path.abspath, sys.path))
-        self._environment = {**os.environ, "PYTHONPATH": path, **environment}
+        self._environment = {**child_environment(), **environment}
         self._process: subprocess.Popen[bytes] | None = None
         self._resources = contextlib.ExitStack()
 
