@@ -66,11 +66,18 @@ def with_contents(
     return marked
 
 
+def whole_blocks(tokens: npt.NDArray[np.int32]) -> bytes:
+    return tokens[: len(tokens) // BLOCK_TOKENS * BLOCK_TOKENS].astype("<i4", copy=False).tobytes()
+
+
+def block_key(before: Key, block: bytes) -> Key:
+    return sha256(before + block).digest()
+
+
 def hash_prefix(root: Key, tokens: npt.NDArray[np.int32]) -> Prefix:
-    data = tokens[: len(tokens) // BLOCK_TOKENS * BLOCK_TOKENS].astype("<i4").tobytes()
-    key = root
+    data, key = whole_blocks(tokens), root
     keys = [
-        key := sha256(key + data[start : start + BLOCK_BYTES]).digest()
+        key := block_key(key, data[start : start + BLOCK_BYTES])
         for start in range(0, len(data), BLOCK_BYTES)
     ]
     return Prefix(root, keys, data)

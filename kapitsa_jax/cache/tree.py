@@ -4,8 +4,11 @@ import collections
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
+
 from kapitsa_jax.cache.eviction import Policy, Ranking
-from kapitsa_jax.cache.keys import TAG_BYTES, Key, Prefix
+from kapitsa_jax.cache.keys import BLOCK_BYTES, TAG_BYTES, Key, Prefix, block_key, whole_blocks
 from kapitsa_jax.cache.nodes import Block, Checkpoint, CheckpointUsage
 
 _REMEMBERED = 1 << 15  # Evictions.
@@ -30,6 +33,20 @@ class Tree[P]:
     @property
     def pages(self) -> int:
         return len(self.blocks) + self._snapshot_pages
+
+    def prefix(self, root: Key, tokens: npt.NDArray[np.int32]) -> Prefix:
+        """What `hash_prefix` gives. Comparing a block that is here is quicker than hashing it."""
+        data, keys = whole_blocks(tokens), []
+        key, block = root, None
+        for start in range(0, len(data), BLOCK_BYTES):
+            if block and block.children and data.startswith(block.children[0].tokens, start):
+                block = block.children[0]
+                key = block.key
+            else:
+                key = block_key(key, data[start : start + BLOCK_BYTES])
+                block = self.blocks.get(key)
+            keys.append(key)
+        return Prefix(root, keys, data)
 
     def match(self, keys: Sequence[Key], limit: int) -> int:
         """How many of the first `limit` keys are here."""

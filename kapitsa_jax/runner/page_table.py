@@ -22,16 +22,19 @@ class PageTable:
 
     def covering(self, users: Sequence[Span | Row | DraftRun | ForcedRun]) -> jax.Array:
         """The table with these users' pages in it. It changes in place, after the steps so far."""
-        changes: list[tuple[int, int, int]] = []
+        changes: tuple[list[int], list[int], list[int]] = ([], [], [])
+        slots, blocks, targets = changes
         for user in users:
             known, pages = self._pages[user.slot], list(user.pages)
             if known != pages:
                 same = len(known) if pages[: len(known)] == known else 0
-                changes += ((user.slot, *each) for each in enumerate(pages[same:], same))
+                slots += [user.slot] * (len(pages) - same)
+                blocks += range(same, len(pages))
+                targets += pages[same:]
                 self._pages[user.slot] = pages
-        for start in range(0, len(changes), PATCH_ENTRIES):
-            some = changes[start : start + PATCH_ENTRIES]
+        for start in range(0, len(slots), PATCH_ENTRIES):
+            some = [column[start : start + PATCH_ENTRIES] for column in changes]
             entries = np.full((PATCH_ENTRIES, 3), len(self._pages), np.int32)
-            entries[: len(some)] = some
+            entries.T[:, : len(some[0])] = some
             self._table = self._patch(self._table, entries)
         return self._table

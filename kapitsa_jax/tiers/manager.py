@@ -17,7 +17,6 @@ from kapitsa_jax.cache.keys import (
     BLOCK_TOKENS,
     TAG_BYTES,
     Prefix,
-    hash_prefix,
     root_key,
     tenant_tag,
 )
@@ -91,6 +90,8 @@ class CacheManager:
         """Whether to let others pass it for now. Ask again from `lookup.deferred_until` on."""
         if self._waiting.awaits_lookups(lookup, plan):
             return True
+        if not running:
+            return False
         held = self._tree.find(lookup.prefix.keys, plan.on_device)
         self._tree.hold(held)
         pages = blocks - plan.on_device + self._snapshot_pages
@@ -336,7 +337,7 @@ class CacheManager:
             self._tiers.close()
 
     def _prefix(self, prompt: Tokens, salt: str = "") -> Prefix:
-        return hash_prefix(root_key(self._namespace, salt), prompt)
+        return self._tree.prefix(root_key(self._namespace, salt), prompt)
 
     def _stop_awaiting(self, lookup: Lookup) -> None:
         if lookup.awaited is not None:

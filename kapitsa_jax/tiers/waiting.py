@@ -32,7 +32,7 @@ class WaitPolicy:
             remote.forget_old()
         if index.reading == "never" or resident == lookup.limit:
             return
-        if disk:
+        if disk and self._disk_may_pay(self._at_stake(resident, lookup.limit)):
             disk.look()
         # A lookup puts hashes of the prompt into the bucket's log, where guesses can be tested.
         if remote is None or lookup.request.background or lookup.request.memory_only:
@@ -52,7 +52,8 @@ class WaitPolicy:
             return False
         at_stake = self._at_stake(plan.depth, limit)
         waited = self._clock.monotonic() - lookup.arrived
-        if disk and disk.looking and waited < min(at_stake, _MOST_LOOKUP_SECONDS):
+        looking = disk and disk.looking and self._disk_may_pay(at_stake)
+        if looking and waited < min(at_stake, _MOST_LOOKUP_SECONDS):
             return True
         always = self._index.reading == "always"
         patience = math.inf if always else min(_WAIT_SHARE * at_stake, _MOST_LOOKUP_SECONDS)
@@ -75,7 +76,7 @@ class WaitPolicy:
         device, now = self._tiers.device, self._clock.monotonic()
         resumed = device.tree.find(lookup.prefix.keys, plan.depth)
         own = resumed and resumed.checkpoint and not resumed.checkpoint.children
-        if own or not running or lookup.reuse is not None:
+        if own or lookup.reuse is not None:
             return False
         waited = 0.0 if lookup.deferred_since is None else now - lookup.deferred_since
         for victim, freed in device.next_victims(pages):
@@ -85,6 +86,11 @@ class WaitPolicy:
                 lookup.deferred_until = now + min(_RETRY_SECONDS, patience - waited)
                 return True
         return False
+
+    def _disk_may_pay(self, at_stake: float) -> bool:
+        """Whatever the disk has of a prompt, resuming from there reads a snapshot."""
+        index = self._index
+        return self._rates.read.seconds(index.snapshot_pages * index.page_bytes) < at_stake
 
     def _expected_in(self, checkpoint: Checkpoint[int]) -> float:
         if checkpoint.key in self._tiers.awaited:

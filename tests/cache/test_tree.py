@@ -143,3 +143,17 @@ def test_the_order_follows_every_change_of_the_tree(operations):
                 tree.use(keys, nearest.depth, {1, 3} if operation == "hint" else (), now, hit=True)
         order = [staleness(policy, victim, now) for victim in tree.victims(now)]
         assert order == sorted(order, reverse=True)
+
+
+@quick
+@given(st.lists(paths, max_size=6), paths, st.integers(0, 383))
+def test_a_tree_gives_the_keys_that_hashing_does(cached, path, changed):
+    tree = Tree(LeastRecentlyUsed())
+    for each in cached:
+        add(tree, each, 0)
+    same = join(*([symbol] * 64 for symbol in path), [0] * 5)
+    edited = same.copy()
+    edited[changed % len(edited)] = 7
+    for root, prompt in ((ROOT, same), (ROOT, edited), (root_key(b"model", "salt"), same)):
+        found, hashed = tree.prefix(root, prompt), hash_prefix(root, prompt)
+        assert (found.root, found.keys, found.tokens) == (root, hashed.keys, hashed.tokens)

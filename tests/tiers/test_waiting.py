@@ -91,3 +91,23 @@ def test_a_read_that_hangs_is_given_up():
     assert rig.outputs[request.id]
     [reuse] = rig.finish(request)
     assert (reuse.explanation.reason, rig.stats.damaged_files) == ("unreadable", 0)
+
+
+def test_a_prompt_waits_for_a_look_at_the_folder_only_if_reading_a_snapshot_could_pay():
+    world = World(0)
+    world.delay = lambda threads: 0.0
+    world.lag = lambda job: HOUR * (job == "is_current")
+    sizes = {"page_bytes": 2 << 20, "snapshot_pages": 25, "reading": "measured"}
+    rig = Rig(
+        TierOptions(cache_dir=Path("/cache")), world=world, files=Files(Volume(world)), **sizes
+    )
+    rig.ask(tokens(0, 64))  # Times a prefill.
+
+    def waits(length):
+        request = rig.submit(tokens(length, length))
+        rig.step()
+        waiting = rig.stats.waiting
+        rig.finish(request)
+        return bool(waiting)
+
+    assert [waits(length) for length in (128, 4096, 129)] == [False, True, False]
