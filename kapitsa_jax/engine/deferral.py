@@ -49,7 +49,8 @@ class Deferred:
 
     @property
     def has_work(self) -> bool:
-        return not all(held.lacks_mask for held in self._held.values())
+        """Until it is late, a step waits for its masks, and wakes sooner than a poll would."""
+        return not (self.late and all(held.lacks_mask for held in self._held.values()))
 
     def wait(self, clock: Clock, seconds: float) -> None:
         """Until all masks are ready, or at most so long."""

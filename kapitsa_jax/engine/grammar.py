@@ -189,4 +189,6 @@ class GrammarConstraint:
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint32)[: self._words]
         if matcher.is_error():
             raise ValueError(matcher.get_error().strip().partition("\n")[0])
-        return np.pad(bits, (0, self._words - len(bits)))  # The model may have more ids.
+        mask = np.zeros(self._words, np.uint32)  # The model may have more ids.
+        mask[: len(bits)] = bits
+        return mask

@@ -76,8 +76,8 @@ class Scheduler:
 
     def suspend(self, sequence: Sequence) -> bool:
         """Takes only a sequence's slot, so that it can go on where it was. False without room."""
-        if sequence.allocation and sequence.allocation.deferred:
-            return False  # Its state is ahead of its tokens.
+        if sequence.is_deferred:
+            return False
         # Background work must not keep pages, since it cannot go on while real work waits for them.
         if sequence.request.background or not self._admission.suspend(sequence):
             return False
@@ -188,7 +188,7 @@ class Scheduler:
     def _start(self, sequence: Sequence, claim: Shares | None, now: float) -> bool:
         """Gives a sequence a slot and pages. With `claim`, it may preempt larger shares."""
         victim = self._victim(sequence, claim, now) if claim and not self.free_slots else None
-        if victim and victim.allocation and victim.allocation.deferred:
+        if victim and victim.is_deferred:
             self._review_at = now  # Looks again at each step, until its row has been sampled.
             return False
         if claim and victim and not self.suspend(victim) and claim.over_share(sequence):

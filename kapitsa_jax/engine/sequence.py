@@ -71,6 +71,11 @@ class Sequence:
         return self.allocation is not None and self.allocation.table.load is not None
 
     @property
+    def is_deferred(self) -> bool:
+        """Whether its state is ahead of its tokens, so that it cannot be suspended yet."""
+        return self.allocation is not None and self.allocation.deferred
+
+    @property
     def awaits_load(self) -> bool:
         """Whether it is loading, and has nothing to compute meanwhile."""
         return self.allocation is not None and self.is_loading and not self.allocation.head_blocks

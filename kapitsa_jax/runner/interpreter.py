@@ -8,6 +8,8 @@ from collections.abc import Iterator
 
 # A step often lets go of the interpreter, and may wait this long to get it back from a copy.
 _SWITCH_SECONDS = 0.0002
+# More than the steps in flight hold, or they alone would bring on collections of the whole cache.
+_YOUNG_OBJECTS = 10_000
 _NEVER = 2**31 - 1
 
 _lock = threading.Lock()
@@ -19,6 +21,7 @@ def dedicate_process() -> None:
     """Sets them for good, in a process that exists to run an engine that has just started."""
     gc.collect()
     gc.freeze()  # Otherwise a collection over start-up's objects would stall a step.
+    gc.set_threshold(_YOUNG_OBJECTS)
     sys.setswitchinterval(_SWITCH_SECONDS)
 
 
