@@ -4,6 +4,7 @@ A row's product with an expert walks K from first to last, alone in its row of a
 row's experts are added in the order of its choices. So its bits depend on no other row.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +19,7 @@ from pallas_kernels.backend import Backend, Kernels, Op
 from pallas_kernels.epilogues import Epilogue
 from pallas_kernels.gpu import Ref
 from pallas_kernels.matmul_wide import WideTiles, wide_kernel
-from pallas_kernels.matrices import Matrix
+from pallas_kernels.matrices import Matrix, is_packed
 from pallas_kernels.metadata import Metadata
 from pallas_kernels.router import Routes
 from pallas_kernels.tiled import Tiled
@@ -39,7 +40,7 @@ class Weights(NamedTuple):
 
     @property
     def for_kernels(self) -> bool:
-        return all(isinstance(stack, jax.Array | Tiled) for stack in self)
+        return all(isinstance(stack, Tiled) or not is_packed(stack) for stack in self)
 
 
 class Sorted(NamedTuple):
@@ -48,6 +49,14 @@ class Sorted(NamedTuple):
     place: jax.Array  # int32[per_token, rows]: the sorted row of each choice; out of range if dead.
     owner: jax.Array  # int32[tiles]: the expert of each tile.
     live: jax.Array  # int32[1]: sorted rows in use, in whole tiles.
+
+
+class Rows(NamedTuple):
+    """The prompt rows of a mixed step, or its decode rows."""
+
+    x: jax.Array
+    routes: Routes
+    meta: Metadata
 
 
 def op(width: int, inner: int) -> Op:
@@ -68,7 +77,7 @@ def prepare(weights: Weights, backend: Backend) -> Weights:
 
 def mix(x: jax.Array, routes: Routes, weights: Weights, meta: Metadata) -> jax.Array:
     """[rows, width] gives the [rows, parts, width] partial sums that `add_norm` takes."""
-    if not weights.for_kernels or meta.backend.select(op(*weights.down.shape[1:])) is Kernels.XLA:
+    if not _has_kernels(weights, meta.backend):
         return _mix_xla(x, routes, weights, meta)[:, None]
     if meta.prefill:
         return _mix_wide(x, routes, weights, meta)[:, None]
@@ -76,20 +85,56 @@ def mix(x: jax.Array, routes: Routes, weights: Weights, meta: Metadata) -> jax.A
     return experts_step.down(inner, routes, weights.down, meta)
 
 
+def shares_tiles(weights: Weights, backend: Backend) -> bool:
+    """Whether a decode row's products in a prompt's tiles have the bits of a decode step's."""
+    rounded = backend.fp8_activations and any(map(activations.is_fp8, weights))
+    return _has_kernels(weights, backend) and not rounded
+
+
+def mix_both(prompt: Rows, decode: Rows, weights: Weights) -> tuple[jax.Array, jax.Array]:
+    """The bits of `mix` for each, and if `shares_tiles`, in one pass over the weights."""
+    backend, both = prompt.meta.backend, (prompt, decode)
+    if not shares_tiles(weights, backend):
+        return mix(*prompt[:2], weights, prompt.meta), mix(*decode[:2], weights, decode.meta)
+    chosen = jnp.concatenate([rows.routes.experts for rows in both], axis=1)
+    alive = jnp.concatenate([_alive(rows.x, rows.meta) for rows in both])
+    order = _sort(chosen, alive, weights.up.shape[0], TILE)
+    prompt_place, decode_place = jnp.split(order.place, [len(prompt.x)], axis=1)
+    # A decode row's sums are weighted before they are rounded, and a prompt row's after.
+    gains = jnp.ones(len(order.owner) * TILE, jnp.float32)
+    gains = gains.at[decode_place].set(decode.routes.weights, mode="drop")
+    sources = [
+        (prompt.meta.live, prompt_place, prompt.x),
+        (decode.meta.live, decode_place, decode.x),
+    ]
+    spread = _spread_kernel(sources, order, backend)
+    inner = _multiply(spread, weights.up, weights.epilogue, order, backend, prompt.x.dtype)
+    results = _multiply(inner, weights.down, Epilogue.PLAIN, order, backend, inner.dtype, gains)
+    added = _add_kernel(results, prompt_place, prompt.routes.weights, prompt.meta)
+    return added[:, None], results.at[decode_place.T].get(mode="clip")
+
+
 def most_tiles(choices: int, experts: int, tile: int) -> int:
     """Tiles that hold this many choices however they are routed, so that none is ever dropped."""
     return min(choices, (choices + experts * (tile - 1)) // tile)
 
 
-def _sort(routes: Routes, meta: Metadata, experts: int, tile: int) -> Sorted:
-    per_token, rows = routes.experts.shape
-    tiles, alive = most_tiles(per_token * rows, experts, tile), jnp.arange(rows) < meta.live
-    hit = (routes.experts[..., None] == jnp.arange(experts)) & alive[:, None]
+def _has_kernels(weights: Weights, backend: Backend) -> bool:
+    return weights.for_kernels and backend.has_kernel(op(*weights.down.shape[1:]))
+
+
+def _alive(x: jax.Array, meta: Metadata) -> jax.Array:
+    return jnp.arange(len(x)) < meta.live
+
+
+def _sort(chosen: jax.Array, alive: jax.Array, experts: int, tile: int) -> Sorted:
+    tiles = most_tiles(chosen.size, experts, tile)
+    hit = (chosen[..., None] == jnp.arange(experts)) & alive[:, None]
     seen = jnp.cumsum(hit.any(axis=0), axis=0, dtype=jnp.int32)
     counts = (seen[-1] + tile - 1) // tile
     ends = jnp.cumsum(counts)
     places = (ends - counts) * tile + seen - 1
-    place = jnp.take_along_axis(places, routes.experts.T, axis=1, mode="clip").T
+    place = jnp.take_along_axis(places, chosen.T, axis=1, mode="clip").T
     owner = jnp.sum(ends[:-1] <= jnp.arange(tiles)[:, None], axis=1, dtype=jnp.int32)
     return Sorted(jnp.where(alive, place, tiles * tile), owner, ends[-1:] * tile)
 
@@ -97,7 +142,7 @@ def _sort(routes: Routes, meta: Metadata, experts: int, tile: int) -> Sorted:
 def _mix_xla(x: jax.Array, routes: Routes, weights: Weights, meta: Metadata) -> jax.Array:
     # An expert gets few of a step's rows, so its tiles are lower than a dense layer's.
     height = meta.tile // 4 if meta.prefill else meta.tile
-    order = _sort(routes, meta, weights.up.shape[0], height)
+    order = _sort(routes.experts, _alive(x, meta), weights.up.shape[0], height)
     rows = jnp.broadcast_to(jnp.arange(len(x)), order.place.shape)
     source = jnp.zeros(len(order.owner) * height, jnp.int32).at[order.place].set(rows, mode="drop")
     fp8 = activations.wanted(meta)
@@ -121,42 +166,54 @@ def _mix_xla(x: jax.Array, routes: Routes, weights: Weights, meta: Metadata) -> 
 
 
 def _mix_wide(x: jax.Array, routes: Routes, weights: Weights, meta: Metadata) -> jax.Array:
-    order = _sort(routes, meta, weights.up.shape[0], TILE)
-    in_order = Metadata(order.live, meta.backend)
+    order, backend = _sort(routes.experts, _alive(x, meta), weights.up.shape[0], TILE), meta.backend
 
     def input_of(stack: Matrix, x: jax.Array, rows: Metadata) -> jax.Array | Rounded:
         fp8 = activations.wanted(meta) and activations.is_fp8(stack)
         return activations.round_kernel(x, rows) if fp8 else x
 
-    def multiply(given: Any, stack: Matrix, epilogue: Epilogue) -> jax.Array:
-        if not meta.backend.hopper:
-            return matmul_portable.wide_kernel(
-                given, stack, in_order, x.dtype, epilogue, order.owner
-            )
-        columns = 256 if isinstance(stack, Tiled) else min(256, stack.shape[1])
-        tiles = WideTiles(TILE, columns, band=TILE)
-        return wide_kernel(given, stack, in_order, x.dtype, epilogue, tiles, order.owner)
-
-    spread = _spread_kernel(input_of(weights.up, x, meta), order, meta)
-    inner = multiply(spread, weights.up, weights.epilogue)
-    results = multiply(input_of(weights.down, inner, in_order), weights.down, Epilogue.PLAIN)
+    source = meta.live, order.place, input_of(weights.up, x, meta)
+    spread = _spread_kernel([source], order, backend)
+    inner = _multiply(spread, weights.up, weights.epilogue, order, backend, x.dtype)
+    given = input_of(weights.down, inner, Metadata(order.live, backend))
+    results = _multiply(given, weights.down, Epilogue.PLAIN, order, backend, x.dtype)
     return _add_kernel(results, order.place, routes.weights, meta)
 
 
-def _spread_kernel(
-    given: jax.Array | Rounded, order: Sorted, meta: Metadata
-) -> jax.Array | Rounded:
-    """Copies each row to its places. The rest of a tile stays as it was, and is never read back."""
-    (per_token, rows), height = order.place.shape, len(order.owner) * TILE
+def _multiply(
+    given: Any,
+    stack: Matrix,
+    epilogue: Epilogue,
+    order: Sorted,
+    backend: Backend,
+    dtype: Any,
+    gains: jax.Array | None = None,
+) -> jax.Array:
+    """Each tile of sorted rows by its expert's matrix."""
+    arguments = given, stack, Metadata(order.live, backend), dtype, epilogue
+    if not backend.hopper:
+        return matmul_portable.wide_kernel(*arguments, order.owner, gains=gains)
+    columns = 256 if isinstance(stack, Tiled) else min(256, stack.shape[1])
+    return wide_kernel(*arguments, WideTiles(TILE, columns, band=TILE), order.owner, gains=gains)
 
-    def spread(live: Ref, place: Ref, sources: Any, *outs: Ref) -> None:
-        (x, *scales), (out, *spread_scales) = jax.tree.leaves(sources), outs
-        gpu.await_previous_kernel(meta.backend)
-        row = lax.axis_index("row")
+
+def _spread_kernel(
+    sources: Sequence[tuple[jax.Array, jax.Array, jax.Array | Rounded]],
+    order: Sorted,
+    backend: Backend,
+) -> jax.Array | Rounded:
+    """Copies each row to its places. The rest of a tile stays as it was, and is never read back.
+
+    A source is its number of live rows, their places, and the rows.
+    """
+    height = len(order.owner) * TILE
+
+    def copy(row: jax.Array, live: Ref, place: Ref, given: Any, outs: Sequence[Ref]) -> None:
+        (x, *scales), (out, *spread_scales) = jax.tree.leaves(given), outs
 
         @pl.when(row < live[0])
         def _() -> None:
-            places = [place[choice, row] for choice in range(per_token)]
+            places = [place[choice, row] for choice in range(place.shape[0])]
             for piece, layout in _pieces(x.shape[1]):
                 value = gpu.read(x.at[row, piece], layout).astype(x.dtype)
                 for to in places:
@@ -165,8 +222,16 @@ def _spread_kernel(
                 for to in places:
                     spread_scale[to] = scale[row]
 
-    out = jax.tree.map(lambda a: jax.ShapeDtypeStruct((height, *a.shape[1:]), a.dtype), given)
-    return gpu.launch(spread, meta.backend, out, {"row": rows})(meta.live, order.place, given)
+    def spread(sources: Any, *outs: Ref) -> None:
+        gpu.await_previous_kernel(backend)
+        for live, place, given in sources:
+            copy(lax.axis_index("row"), live, place, given, outs)
+
+    out = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct((height, *a.shape[1:]), a.dtype), sources[0][2]
+    )
+    rows = max(place.shape[1] for _, place, _ in sources)
+    return gpu.launch(spread, backend, out, {"row": rows})(sources)
 
 
 def _add_kernel(

@@ -73,6 +73,7 @@ def wide_kernel(
     epilogue: Epilogue,
     owner: jax.Array | None = None,
     split: Split | None = None,
+    gains: jax.Array | None = None,
 ) -> jax.Array:
     """For many rows, with a block for each tile. Otherwise as `matmul_wide.wide_kernel`."""
     (rows, k), n, backend = x.shape, weight.shape[-2], meta.backend
@@ -89,15 +90,18 @@ def wide_kernel(
     band = next(count for count in range(_BAND, 0, -1) if per_owner // tile_rows % count == 0)
 
     def matmul(given: tuple[Ref, ...], out: Ref, xs: Ref, ws: Ref) -> None:
-        live, x, weight, *owners = given
+        live, x, weight, owners, row_gains = given
         i, j = lax.axis_index("band") * band + lax.axis_index("down"), lax.axis_index("across")
 
         @pl.when(i * tile_rows < live[0])
         def _() -> None:
-            matrix = owners[0][gpu.div(i * tile_rows, per_owner)] if owners else None
+            matrix = None if owner is None else owners[gpu.div(i * tile_rows, per_owner)]
             part, count = lax.axis_index("part") if split else 0, pl.cdiv(length, depth)
             own, steps = Band(weight, j, height, matrix), (part * count, count)
-            total = finish_rows(product(own, x, i * tile_rows, steps, ws, xs, backend), epilogue)
+            total = product(own, x, i * tile_rows, steps, ws, xs, backend)
+            if gains is not None:
+                total = operands.scaled_columns(total, row_gains.at[block(i, tile_rows)])
+            total = finish_rows(total, epilogue)
             for top in range(0, len(total), GROUP):
 
                 @pl.when(j * len(total) + top < columns)
@@ -115,6 +119,5 @@ def wide_kernel(
     grid = {"part": parts} | grid if split else grid
     name = f"wide_{n}x{k}"
     kernel = gpu.launch(matmul, backend, out, grid, scratch, name=name, auto_barriers=False)
-    given = meta.live, operands.in_order(x, weight), weight
-    result = kernel(given if owner is None else (*given, owner))
+    result = kernel((meta.live, operands.in_order(x, weight), weight, owner, gains))
     return result.reshape(rows, parts, n) if split else result

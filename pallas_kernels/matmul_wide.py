@@ -68,11 +68,12 @@ def wide_kernel(
     tiles: WideTiles,
     owner: jax.Array | None = None,
     split: Split | None = None,
+    gains: jax.Array | None = None,
 ) -> jax.Array:
     """For many rows: persistent blocks, each one warpgroup that loads and two that compute.
 
     With `owner`, the weight is a stack, and tile `i` of rows is multiplied by `weight[owner[i]]`.
-    With `split`, the result is [rows, parts, n].
+    With `split`, the result is [rows, parts, n]. `gains`, f32[rows], multiply each row's sums.
     Only the left operand can come from registers, so a `Tiled` weight's product is transposed.
     A `Rounded` input takes an FP8 weight as it is, and scales the sum of each unit's columns.
     """
@@ -96,7 +97,7 @@ def wide_kernel(
     def matmul(
         given: tuple[Ref, ...], out: Ref, xs: Ref, ws: Ref, outs: Ref, full: Ref, empty: Ref
     ) -> None:
-        live, inputs, weight, *owners = given
+        live, inputs, weight, owners, row_gains = given
         x: Ref = inputs.codes if rounded else inputs
         gpu.await_previous_kernel(meta.backend)
         core, warpgroup = lax.axis_index("core"), lax.axis_index("warpgroup")
@@ -113,7 +114,7 @@ def wide_kernel(
 
         def load(turn: jax.Array) -> None:
             i, j, part = place(turn)
-            columns = Band(weight, j, tiles.columns, owners[0][i] if owners else None)
+            columns = Band(weight, j, tiles.columns, None if owner is None else owners[i])
 
             @pl.loop(0, steps)
             def _(step: jax.Array) -> None:
@@ -166,7 +167,7 @@ def wide_kernel(
             zeros = [gpu.filled((ROWS, tiles.rows), 0.0, gpu.WGMMA)] * (half // ROWS)
             total = jnp.concatenate(lax.fori_loop(0, steps, add, zeros))
             mine = inputs.scales.at[block(place(turn)[0], tiles.rows)]
-            return total * gpu.per_column(gpu.read(mine, gpu.WGMMA.reduce(0)), total)
+            return operands.scaled_columns(total, mine)
 
         def send(count: int, value: jax.Array, top: jax.Array, part: Any, left: jax.Array) -> None:
             staged = outs.at[warpgroup, count % exits]
@@ -181,7 +182,11 @@ def wide_kernel(
 
         def compute_dense(turn: jax.Array) -> None:
             i, j, part = place(turn)
-            total = product(turn, None)
+            factors = None
+            if gains is not None:
+                mine = row_gains.at[block(2 * i + warpgroup, half)]
+                factors = gpu.read(mine, gpu.WGMMA.reduce(1))
+            total = operands.scaled(product(turn, None), factors)
             pieces = [(r, c) for r in range(0, half, 64) for c in range(0, out_columns, piece)]
             for count, (r, c) in enumerate(pieces):
                 if gated:
@@ -195,10 +200,13 @@ def wide_kernel(
 
         def compute_tiled(turn: jax.Array) -> None:
             i, j, part = place(turn)
-            own = Band(weight, 2 * j + warpgroup, half, owners[0][i] if owners else None)
+            own = Band(weight, 2 * j + warpgroup, half, None if owner is None else owners[i])
             factors = own.factors()
             total = product_fp8(turn, own) if rounded else product(turn, own)
-            total = finish_rows(operands.scaled(total, factors), epilogue)
+            total = operands.scaled(total, factors)
+            if gains is not None:
+                total = operands.scaled_columns(total, row_gains.at[block(i, tiles.rows)])
+            total = finish_rows(total, epilogue)
             for c in range(0, len(total), piece):
                 for r in range(0, tiles.rows, 64):
                     value = total[c : c + piece, r : r + 64]
@@ -225,5 +233,4 @@ def wide_kernel(
     }
     out = jax.ShapeDtypeStruct((rows, parts, n) if split else (rows, n // 2 if gated else n), dtype)
     kernel = gpu.launch(matmul, meta.backend, out, {"core": cores}, scratch, 3, f"wide_{n}x{k}")
-    given = meta.live, x if rounded else values, weight
-    return kernel(given if owner is None else (*given, owner))
+    return kernel((meta.live, x if rounded else values, weight, owner, gains))

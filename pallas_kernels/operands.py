@@ -166,3 +166,7 @@ def _multiply_in_pieces(total: jax.Array, left: jax.Array, x: Ref, backend: Back
 
 def scaled(total: jax.Array, factors: jax.Array | None) -> jax.Array:
     return total if factors is None else total * gpu.per_row(factors, total)
+
+
+def scaled_columns(total: jax.Array, factors: Ref) -> jax.Array:
+    return total * gpu.per_column(gpu.read(factors, gpu.WGMMA.reduce(0)), total)

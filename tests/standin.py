@@ -36,6 +36,7 @@ SEEING = {"image_tokens": 400, "embedding_rows": 2 * 400 + 512}
 _CONTENT = struct.Struct("<qqq")  # Which page of a snapshot (-1 for KV), position, hash.
 _KV = -1
 _SAMPLER_SECONDS = 0.0004  # Of a decode step's 0.003.
+RIDER_SECONDS = 0.002  # What decode rows add to a prefill step.
 
 
 def tokens(seed, count):
@@ -249,7 +250,8 @@ class StandIn:
     def __init__(self, *, clock=None, executor=None, token_seconds=25e-6, thorough=True, **sizes):
         self.capacity = dataclasses.replace(CAPACITY, **sizes)
         assert self.capacity.max_context <= self.capacity.pages * GRID
-        # Each launch: "prefill", "decode", "forward", "sample", "cycle" or "force", and its items.
+        # Each launch: "prefill", "decode", "mixed", "forward", "sample", "cycle" or "force", and
+        # its items.
         self.log = []
         self.pages = {}
         self.embeddings = np.full(self.capacity.embedding_rows, -1, np.int32)
@@ -292,6 +294,20 @@ class StandIn:
             self.restore(slot, snapshot)
 
     def prefill(self, spans):
+        size = self._check_spans(spans)
+        self.log.append(("prefill", list(spans)))
+        return self._step([self._span(span) for span in spans], size * self.token_seconds)
+
+    def mixed(self, spans, riders):
+        size, items = self._check_spans(spans), [*spans, *riders]
+        assert self.capacity.least_mixed_rows and riders
+        assert len({item.slot for item in items}) == len(items)
+        self._launch("mixed", items)
+        results = [self._span(span) for span in spans] + [self._row(row) for row in riders]
+        return self._step(results, size * self.token_seconds + RIDER_SECONDS)
+
+    def _check_spans(self, spans):
+        """Gives the rows that they take."""
         capacity = self.capacity
         size = sum(-(-len(span.tokens) // GRID) * GRID for span in spans)
         assert 0 < len(spans) <= capacity.step_spans and size <= capacity.step_tokens
@@ -303,8 +319,7 @@ class StandIn:
         assert all(0 <= page < capacity.pages for page in written)
         for span in spans:
             assert set(written).isdisjoint(span.pages[: span.start // GRID])
-        self.log.append(("prefill", list(spans)))
-        return self._step([self._span(span) for span in spans], size * self.token_seconds)
+        return size
 
     def encode(self, cells, rows):
         assert len(set(rows)) == cells.shape[0] * cells.shape[1] <= self.capacity.image_tokens

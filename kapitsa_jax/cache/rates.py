@@ -44,18 +44,22 @@ class Rates:
         self._step_tokens = step_tokens
         # Attention makes a token dearer the later it stands, so each band has its own meter.
         self._prefill: dict[int, Meter] = {}
+        # A mixed step's time includes its replies', so it says only how long the next will take.
+        self._mixed: dict[int, Meter] = {}
 
-    def add_prefill(self, tokens: int, position: int, start: float, end: float) -> None:
-        meter = self._prefill.setdefault(_band(position), Meter(2 * self._step_tokens))
-        meter.add(tokens, start, end)
+    def add_prefill(
+        self, tokens: int, position: int, start: float, end: float, mixed: bool = False
+    ) -> None:
+        meters = self._mixed if mixed else self._prefill
+        meters.setdefault(_band(position), Meter(2 * self._step_tokens)).add(tokens, start, end)
 
-    def token_seconds(self, position: int) -> float | None:
+    def token_seconds(self, position: int, mixed: bool = False) -> float | None:
         """What a prompt token costs at a position; None until a prefill step has been timed."""
-        if not self._prefill:
+        if not (meters := self._mixed if mixed and self._mixed else self._prefill):
             return None
         band = _band(position)
-        nearest = min(self._prefill, key=lambda known: abs(known - band))
-        return self._prefill[nearest].seconds(1) * _GROWTH ** max(band - nearest, 0)
+        nearest = min(meters, key=lambda known: abs(known - band))
+        return meters[nearest].seconds(1) * _GROWTH ** max(band - nearest, 0)
 
     def prefill_seconds(self, start: int, end: int) -> float | None:
         """The time to compute the blocks between two depths."""

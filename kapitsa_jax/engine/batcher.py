@@ -9,6 +9,7 @@ from kapitsa_jax.cache.keys import BLOCK_TOKENS, blocks_for, tenant_tag
 from kapitsa_jax.engine import forcing
 from kapitsa_jax.engine.deferral import Deferred
 from kapitsa_jax.engine.embeddings import Embeddings
+from kapitsa_jax.engine.mixing import Mixing
 from kapitsa_jax.engine.prefill import Prefiller, ScheduledSpan
 from kapitsa_jax.engine.scheduler import Scheduler
 from kapitsa_jax.engine.sequence import Allocation, Sequence
@@ -39,7 +40,7 @@ class _InFlight:
 
     step: Step
     sequences: list[Sequence]  # Empty for the vision tower's step.
-    pieces: list[ScheduledSpan]  # Empty for a decode step.
+    pieces: list[ScheduledSpan]  # Those of its first sequences. Any others decode.
     launched: float
     cycle: Cycle | None = None
     ended: float | None = None
@@ -61,6 +62,7 @@ class Batcher:
         self._stats = stats
         self._embeddings = Embeddings(device, stats)
         self._prefiller = Prefiller(device.capacity, cache, self._embeddings, stats)
+        self._mixing = Mixing(device.capacity, cache)
         self._flights: collections.deque[_InFlight] = collections.deque()
         self._deferred: list[Deferred] = []
         self._decode_next = False
@@ -152,7 +154,7 @@ class Batcher:
         encoded = self._embeddings.covers(sequence, allocation.position, end)
         if allocation.table.last_checkpoint < depth and end < sequence.length and encoded:
             allocation.table.checkpoints.setdefault(depth + 1, False)
-            self._prefill([self._prefiller.cut(sequence, allocation, blocks=1, checkpoints=1)])
+            self._prefill([self._prefiller.cut(sequence, allocation, blocks=1, checkpoints=1)], [])
 
     # What a step holds.
 
@@ -172,19 +174,21 @@ class Batcher:
                 prompts.append(sequence)
             elif sequence.sampled < sequence.max_tokens:
                 replies.append(sequence)
-        if prompts and not (replies and self._decode_next):
-            others_wait = bool(replies) or prompts[0].request.background
-            stall = max(_STALL_SECONDS, self._cache.rates.decode.seconds(_STALL_STEPS))
-            if self._prefill_or_encode(prompts, stall if others_wait else None):
-                self._decode_next = True
+        if prompts and not (
+            replies and (self._decode_next or self._mixing.gathers(prompts, replies))
+        ):
+            if self._prefill_or_encode(prompts, replies):
                 return True
             self._awaits_pixels = not replies
         if replies:
             self._decode_next = False
+            self._mixing.note_decode(prompts_wait=bool(prompts))
         return bool(replies) and self._force_or_decode(replies)
 
-    def _prefill_or_encode(self, prompts: list[Sequence], seconds: float | None) -> bool:
+    def _prefill_or_encode(self, prompts: list[Sequence], replies: list[Sequence]) -> bool:
         """Launches a step of prefill, or of the vision tower. If both have work, they alternate."""
+        stall = max(_STALL_SECONDS, self._cache.rates.decode.seconds(_STALL_STEPS))
+        seconds = stall if replies or prompts[0].request.background else None
         ready = self._embeddings.review(prompts)
         if len(ready) < len(prompts) and (self._encode_next or not ready):
             tokens, launched = self._capacity.step_tokens, self._clock.monotonic()
@@ -193,31 +197,36 @@ class Batcher:
             if step := self._embeddings.encode(tokens):
                 self._flights.append(_InFlight(step, [], [], launched))
                 self._stats.encoder_steps += 1
-                self._encode_next = False
+                self._encode_next, self._decode_next = False, True
                 return True
         if ready:
-            self._encode_next = True
-            self._prefill(self._pack(ready, seconds))
+            riders = self._mixing.riders(replies)
+            self._encode_next, self._decode_next = True, not riders or len(riders) < len(replies)
+            self._prefill(self._pack(ready, seconds, bool(riders)), riders)
         return bool(ready)
 
-    def _pack(self, prompts: list[Sequence], seconds: float | None) -> list[ScheduledSpan]:
+    def _pack(
+        self, prompts: list[Sequence], seconds: float | None, mixed: bool
+    ) -> list[ScheduledSpan]:
         """Short prompts go first, but the oldest is never left out of two steps in a row."""
         oldest = prompts[0]
         prompts.sort(key=lambda s: (not (self._oldest_next and s is oldest), _tokens_left(s)))
-        pieces = self._prefiller.pack(prompts, seconds)
+        pieces = self._prefiller.pack(prompts, seconds, mixed)
         self._oldest_next = all(piece.sequence is not oldest for piece in pieces)
         return pieces
 
-    def _prefill(self, pieces: list[ScheduledSpan]) -> None:
-        launched = self._clock.monotonic()
-        step = self._device.prefill([piece.span for piece in pieces])
+    def _prefill(self, pieces: list[ScheduledSpan], riders: list[Sequence]) -> None:
+        launched, spans = self._clock.monotonic(), [piece.span for piece in pieces]
+        rows = [self._row(sequence) for sequence in riders]
+        step = self._device.mixed(spans, rows) if rows else self._device.prefill(spans)
         for piece in pieces:
             self._prefiller.commit(piece)
             piece.sequence.in_flight += 1
-        self._flights.append(
-            _InFlight(step, [piece.sequence for piece in pieces], pieces, launched)
-        )
+        sequences = [piece.sequence for piece in pieces] + riders
+        self._flights.append(_InFlight(step, sequences, pieces, launched))
+        self._mixing.note_prefill(sum(piece.end == piece.sequence.length for piece in pieces))
         self._stats.prefill_steps += 1
+        self._stats.mixed_steps += bool(rows)
         self._scheduler.may_admit = True
 
     def _force_or_decode(self, replies: list[Sequence]) -> bool:
@@ -319,7 +328,7 @@ class Batcher:
                 continue  # It was cancelled, or had stopped before this step was read.
             self._scheduler.may_admit |= sequence.allocation is None
             sequence.scores += result.scores
-            prompt_done = bool(flight.pieces) and flight.pieces[index].end == sequence.length
+            prompt_done = index < len(flight.pieces) and flight.pieces[index].end == sequence.length
             if not all(math.isfinite(score.logprob) for score in result.scores):
                 outputs.append(self._fail(sequence))
             elif result.token or (prompt_done and sequence.max_tokens == 0):
@@ -368,7 +377,8 @@ class Batcher:
         spans = [piece.span for piece in flight.pieces]
         tokens = sum(blocks_for(len(span.tokens)) for span in spans) * BLOCK_TOKENS
         longest = max(spans, key=lambda span: len(span.tokens))
-        self._cache.rates.add_prefill(tokens, longest.start, start, end)
+        mixed = len(flight.sequences) > len(spans)
+        self._cache.rates.add_prefill(tokens, longest.start, start, end, mixed)
         return end - start
 
 

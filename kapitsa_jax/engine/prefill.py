@@ -33,14 +33,16 @@ class Prefiller:
         self._cache = cache
         self._stats = stats
 
-    def pack(self, sequences: list[Sequence], seconds: float | None) -> list[ScheduledSpan]:
+    def pack(
+        self, sequences: list[Sequence], seconds: float | None, mixed: bool
+    ) -> list[ScheduledSpan]:
         """Fills one step from the sequences in order, to last about `seconds` at most."""
         capacity = self._capacity
         blocks, checkpoints = capacity.step_tokens // BLOCK_TOKENS, capacity.step_checkpoints
         pieces: list[ScheduledSpan] = []
         for sequence in sequences[: capacity.step_spans]:
             assert sequence.allocation is not None
-            token_seconds = self._cache.rates.token_seconds(sequence.allocation.position)
+            token_seconds = self._cache.rates.token_seconds(sequence.allocation.position, mixed)
             block_seconds = BLOCK_TOKENS * (token_seconds or 0)
             allowed = blocks
             if seconds is not None and block_seconds:

@@ -42,6 +42,7 @@ class Capacity:
     shares_host_memory: bool  # As on a CPU or with unified memory: a host tier would gain nothing.
     on_cpu: bool = True  # Where a step may take minutes.
     lookahead: int = 1  # Most decode steps that are worth leaving unread.
+    least_mixed_rows: int = 0  # Fewest decode rows that a mixed step pays for; 0 if it has none.
     # The limits of a speculative cycle; 0 without a drafter.
     most_drafts: int = 0  # For one sequence.
     cycle_sequences: int = 0
@@ -134,7 +135,7 @@ class Step(Protocol):
         """Whether `results` would return without waiting."""
 
     def results(self) -> Sequence[Result]:
-        """Waits for the step, then gives one result for each span or row, in order."""
+        """Waits for the step, then gives one result for each span and then each row."""
 
 
 class Forward(Protocol):
@@ -178,6 +179,9 @@ class Device(Protocol):
 
     def decode(self, rows: Sequence[Row]) -> Step:
         """Launches a decode step."""
+
+    def mixed(self, spans: Sequence[Span], riders: Sequence[Row]) -> Step:
+        """Launches `prefill` and `decode`, of different slots, as one step with the same bits."""
 
     def forward(self, rows: Sequence[Row]) -> Forward:
         """Launches a decode step but for its sampler. Other calls may come in between."""

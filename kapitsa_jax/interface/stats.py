@@ -7,6 +7,7 @@ import dataclasses
 class Stats:
     requests: int = 0
     prefill_steps: int = 0
+    mixed_steps: int = 0  # The prefill steps in which replies decoded too.
     decode_steps: int = 0
     encoder_steps: int = 0  # Of the vision tower.
     tokens_computed: int = 0  # Prompt tokens, again if a pause made them be computed again.

@@ -1,7 +1,7 @@
 """A model as the rest of the program sees it: an embedding, layers and a head."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import jax
@@ -12,9 +12,9 @@ from kapitsa_jax.models.rope import Rope
 from kapitsa_jax.models.tensor import Tensor
 from kapitsa_jax.models.vision import Tower
 from pallas_kernels import matmul, norm, sampling
-from pallas_kernels.backend import Op
+from pallas_kernels.backend import Backend, Op
 from pallas_kernels.matrices import Matrix
-from pallas_kernels.metadata import DecodeMetadata, PrefillMetadata, VerifyMetadata
+from pallas_kernels.metadata import DecodeMetadata, Metadata, PrefillMetadata, VerifyMetadata
 
 
 @jax.tree_util.register_dataclass
@@ -72,6 +72,19 @@ class Recurrent(Protocol):
 
     def commit(self, params: Any, fixed: Any, pending: Any, meta: VerifyMetadata) -> Any:
         """Takes the accepted drafts into the fixed state."""
+
+
+@runtime_checkable
+class Sharing(Protocol):
+    """A mixer with no state that takes a mixed step's prompt rows and decode rows together."""
+
+    def shares_weights(self, params: Any, backend: Backend) -> bool:
+        """Whether `apply_both` reads them once."""
+
+    def apply_both(
+        self, params: Any, xs: Sequence[jax.Array], metas: Sequence[Metadata]
+    ) -> list[jax.Array]:
+        """For the prompt rows and then the decode rows, what `apply` adds, bit for bit."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """A mixture of experts: a router, the experts that it chooses among, and perhaps a shared one."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -13,9 +13,10 @@ from kapitsa_jax.models.config import Context
 from kapitsa_jax.models.shards import share_of
 from kapitsa_jax.models.tensor import Tensor
 from pallas_kernels import experts, matmul, matrices, router, router_softmax
-from pallas_kernels.backend import Op
+from pallas_kernels.backend import Backend, Op
 from pallas_kernels.matrices import GateAndUp, Matrix
-from pallas_kernels.router import Routing
+from pallas_kernels.metadata import Metadata
+from pallas_kernels.router import Routes, Routing
 
 _BIAS = "gate.e_score_correction_bias"
 
@@ -164,16 +165,37 @@ class Experts:
     def apply(
         self, params: Any, x: jax.Array, pool: jax.Array | None, fixed: None, context: Context
     ) -> tuple[jax.Array, jax.Array | None, None]:
-        routes = router.route(x, params["router"], params["bias"], context.meta, self.routing)
-        if self._whole_softmax:
-            routes = router_softmax.reweigh(x, params["router"], routes, context.meta, self.routing)
-        if params["shared"] is None:
-            return experts.mix(x, routes, params["experts"], context.meta), pool, fixed
-        top_k, (ids, weights) = self.routed.top_k, routes
-        routed = router.Routes(ids[:top_k], weights[:top_k])
-        shared = router.Routes(ids[top_k:] - self.routed.experts, weights[top_k:])
+        routed = self._route(params, x, context.meta)
         parts = [
-            experts.mix(x, routed, params["experts"], context.meta),
-            experts.mix(x, shared, params["shared"], context.meta),
+            experts.mix(x, routes, stack, context.meta)
+            for routes, stack in zip(routed, _stacks(params), strict=True)
         ]
         return jnp.concatenate(parts, axis=1), pool, fixed
+
+    def shares_weights(self, params: Any, backend: Backend) -> bool:
+        return experts.shares_tiles(params["experts"], backend)
+
+    def apply_both(
+        self, params: Any, xs: Sequence[jax.Array], metas: Sequence[Metadata]
+    ) -> list[jax.Array]:
+        prompt, decode = (
+            [experts.Rows(x, routes, meta) for routes in self._route(params, x, meta)]
+            for x, meta in zip(xs, metas, strict=True)
+        )
+        by_stack = map(experts.mix_both, prompt, decode, _stacks(params))
+        return [jnp.concatenate(parts, axis=1) for parts in zip(*by_stack, strict=True)]
+
+    def _route(self, params: Any, x: jax.Array, meta: Metadata) -> list[Routes]:
+        """Into each of `_stacks`."""
+        routes = router.route(x, params["router"], params["bias"], meta, self.routing)
+        if self._whole_softmax:
+            routes = router_softmax.reweigh(x, params["router"], routes, meta, self.routing)
+        if params["shared"] is None:
+            return [routes]
+        top_k, (ids, weights) = self.routed.top_k, routes
+        shared = Routes(ids[top_k:] - self.routed.experts, weights[top_k:])
+        return [Routes(ids[:top_k], weights[:top_k]), shared]
+
+
+def _stacks(params: Any) -> list[experts.Weights]:
+    return [params[name] for name in ("experts", "shared") if params[name] is not None]

@@ -1,6 +1,7 @@
 """The model as a pure function over explicit state."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from flax import struct
 
 from kapitsa_jax.models import features
-from kapitsa_jax.models.config import Config, Context, Mixer, Recurrent
+from kapitsa_jax.models.config import Config, Context, Mixer, Recurrent, Sharing
 from pallas_kernels import GRID, collectives, fp8_cache, norm
 from pallas_kernels.backend import Backend
 from pallas_kernels.matrices import Matrix
@@ -65,42 +66,26 @@ def step(
     config: Config, params: Params, state: State, batch: Batch, taps: tuple[int, ...] = ()
 ) -> tuple[State, Outputs]:
     """Runs a prefill or a decode step. Tap n is the stream after n of the config's layers."""
-    meta = batch.meta
-    positions = token_positions(meta) if batch.rotary is None else batch.rotary
-    if config.tower and positions.ndim == 2:
-        positions = positions[:, np.resize(config.tower.axes, config.head_size // 2)]
-    cos, sin = config.rope.angles(positions, config.head_size, meta)
-    residual = batch.embeddings
-    if residual is None:
-        residual = collectives.embed(params.embedding, batch.tokens, meta.backend)
-    parts = jnp.zeros_like(residual)[:, None]
-    pool, fixed, pending, residuals, plane = state.pool, [], [], [], 0
-    for layer, scale, weights, held in zip(
-        config.layers, params.norms[:-1], params.mixers, state.fixed, strict=True
-    ):
-        mixer = layer.mixer
-        context = Context(meta, cos, sin, jnp.array([plane], jnp.int32))
-        residual, x = _add_norm(residual, parts, scale, meta, config.eps)
-        parts, written, held = _apply(
-            mixer, weights, x, pool if mixer.planes else None, held, context
-        )
-        parts = collectives.gather(parts, meta.backend)
-        pool = written if mixer.planes else pool
-        held = held if isinstance(held, PendingState) else PendingState(held, None)
-        fixed.append(held.state)
-        pending.append(held.pending)
-        residuals.append(residual)
-        plane += mixer.planes
-    residual, hidden = _add_norm(residual, parts, params.norms[-1], meta, config.eps)
-    residuals.append(residual)
-    if config.drafter and config.feature_planes:
-        read = [residuals[tap] for tap in config.drafter.taps]
-        feature = config.drafter.feature(params.drafter, read, hidden, meta)
-        # Only once the last layer has read the pool, or XLA would copy it.
-        feature, hidden, pool = jax.lax.optimization_barrier((feature, hidden, pool))
-        pool = features.write(config, pool, feature, meta)
-    outputs = Outputs(hidden, tuple(residuals[tap] for tap in taps), tuple(pending))
-    return state.replace(pool=pool, fixed=tuple(fixed)), outputs
+    state, (outputs,) = _run(config, params, state, [batch], taps)
+    return state, outputs
+
+
+def mixed_step(
+    config: Config, params: Params, state: State, prompt: Batch, decode: Batch
+) -> tuple[State, list[Outputs]]:
+    """A prefill step and a decode step of other sequences, with the bits that each has alone.
+
+    They pass each layer in turn, or together if it is `Sharing`.
+    """
+    return _run(config, params, state, [prompt, decode], ())
+
+
+def shares_weights(config: Config, params: Params, backend: Backend) -> bool:
+    """Whether a mixed step reads less than its two steps would."""
+    return any(
+        isinstance(layer.mixer, Sharing) and layer.mixer.shares_weights(weights, backend)
+        for layer, weights in zip(config.layers, params.mixers, strict=True)
+    )
 
 
 def commit(
@@ -125,6 +110,76 @@ def head_of(params: Params) -> Matrix:
     return head.head if isinstance(head, Table) else head
 
 
+class _Stream:
+    """One batch on its way through the layers."""
+
+    def __init__(self, config: Config, params: Params, batch: Batch) -> None:
+        self.meta = meta = batch.meta
+        positions = token_positions(meta) if batch.rotary is None else batch.rotary
+        if config.tower and positions.ndim == 2:
+            positions = positions[:, np.resize(config.tower.axes, config.head_size // 2)]
+        self.cos, self.sin = config.rope.angles(positions, config.head_size, meta)
+        residual = batch.embeddings
+        if residual is None:
+            residual = collectives.embed(params.embedding, batch.tokens, meta.backend)
+        self._eps, self._residual = config.eps, residual
+        self.parts = jnp.zeros_like(residual)[:, None]  # What the last mixer adds.
+        self.residuals: list[jax.Array] = []  # Before each mixer, and before the head.
+        self.pending: list[Any] = []
+
+    def add_norm(self, scale: jax.Array) -> jax.Array:
+        self._residual, x = _add_norm(self._residual, self.parts, scale, self.meta, self._eps)
+        self.residuals.append(self._residual)
+        return x
+
+    def take(self, parts: jax.Array, pending: Any = None) -> None:
+        self.parts = collectives.gather(parts, self.meta.backend)
+        self.pending.append(pending)
+
+
+def _run(
+    config: Config, params: Params, state: State, batches: Sequence[Batch], taps: tuple[int, ...]
+) -> tuple[State, list[Outputs]]:
+    streams = [_Stream(config, params, batch) for batch in batches]
+    pool, fixed, plane, mixed = state.pool, [], 0, len(streams) > 1
+    for layer, scale, weights, held in zip(
+        config.layers, params.norms[:-1], params.mixers, state.fixed, strict=True
+    ):
+        mixer, xs = layer.mixer, [stream.add_norm(scale) for stream in streams]
+        if mixed and isinstance(mixer, Sharing):
+            both = _apply_both(mixer, weights, xs, [stream.meta for stream in streams])
+            for stream, parts in zip(streams, both, strict=True):
+                stream.take(parts)
+        else:
+            for stream, x in zip(streams, xs, strict=True):
+                context = Context(
+                    stream.meta, stream.cos, stream.sin, jnp.array([plane], jnp.int32)
+                )
+                own = pool if mixer.planes else None
+                parts, own, held = _apply(mixer, weights, x, own, held, context)
+                if mixed:  # One batch has read the state before the other writes, or XLA copies it.
+                    parts, own, held = jax.lax.optimization_barrier((parts, own, held))
+                pool = own if mixer.planes else pool
+                held, pending = (
+                    (held.state, held.pending) if isinstance(held, PendingState) else (held, None)
+                )
+                stream.take(parts, pending)
+        fixed.append(held)
+        plane += mixer.planes
+    outputs = []
+    for stream in streams:
+        hidden, residuals = stream.add_norm(params.norms[-1]), stream.residuals
+        if config.drafter and config.feature_planes:
+            read = [residuals[tap] for tap in config.drafter.taps]
+            feature = config.drafter.feature(params.drafter, read, hidden, stream.meta)
+            # Only once the last layer has read the pool, or XLA would copy it.
+            feature, hidden, pool = jax.lax.optimization_barrier((feature, hidden, pool))
+            pool = features.write(config, pool, feature, stream.meta)
+        tapped = tuple(residuals[tap] for tap in taps)
+        outputs.append(Outputs(hidden, tapped, tuple(stream.pending)))
+    return state.replace(pool=pool, fixed=tuple(fixed)), outputs
+
+
 # Each under its own jit, so that a kind of mixer is traced and lowered once.
 _add_norm = jax.jit(norm.add_norm, static_argnums=4)
 
@@ -132,6 +187,11 @@ _add_norm = jax.jit(norm.add_norm, static_argnums=4)
 @functools.partial(jax.jit, static_argnums=0)
 def _apply(mixer: Mixer, *arguments: Any) -> Any:
     return mixer.apply(*arguments)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _apply_both(mixer: Sharing, *arguments: Any) -> Any:
+    return mixer.apply_both(*arguments)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -17,7 +17,7 @@ from kapitsa_jax.models.loading.packing import Packing
 from kapitsa_jax.models.loading.weight_files import WeightFiles
 from kapitsa_jax.models.loading.weights import param_shapes
 from kapitsa_jax.models.snapshots import size_of
-from kapitsa_jax.models.step import Params, State, head_of, state_shapes
+from kapitsa_jax.models.step import Params, State, head_of, shares_weights, state_shapes
 from kapitsa_jax.runner import memory
 from kapitsa_jax.runner.activations import with_activations
 from kapitsa_jax.runner.advice import advise
@@ -30,6 +30,10 @@ from pallas_kernels import GRID
 from pallas_kernels.backend import Backend, Kernels
 from pallas_kernels.matmul_narrow import NARROW_ROWS
 from pallas_kernels.metadata import MAX_RUN
+
+# Fewer rows choose too few experts for a mixed step to save much, and may be drafting.
+_LEAST_MIXED_ROWS = 17
+_LEAST_MIXED_TOKENS = 1024  # A smaller program would read the same experts, and save little.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +61,14 @@ class RunnerPlan:
     @property
     def packing(self) -> Packing:
         return Packing(self.dtype, self.backend, self.quantization)
+
+    @property
+    def mixed_rows(self) -> tuple[int, ...]:
+        """A mixed step's spans are padded to the next of these, and its rows to the most."""
+        if not self.capacity.least_mixed_rows:
+            return ()
+        least = min(_LEAST_MIXED_TOKENS, self.prefill_rows[-1])
+        return tuple(rows for rows in self.prefill_rows if rows >= least)
 
     @property
     def cycle_sequences(self) -> tuple[int, ...]:
@@ -167,6 +179,7 @@ def _plan(
         shares_host_memory=hardware.shares_host_memory,
         on_cpu=hardware.cpu,
         lookahead=1 if hardware.cpu else 3,
+        least_mixed_rows=_least_mixed_rows(config, budget.params, backend, sizes.max_sequences),
         most_drafts=config.drafter.max_drafts if config.drafter else 0,
         cycle_sequences=max(cycle_sizes(config, backend)[0], default=0),
         cycle_rows=budget.cycle_rows,
@@ -257,6 +270,12 @@ def _param_shapes(config: Config, packing: Packing, files: WeightFiles | None) -
         return params
     own = files.under(ROOT) if files and isinstance(drafter, Mtp) else None
     return params.replace(drafter=DrafterSource(drafter, own).shapes(packing))
+
+
+def _least_mixed_rows(config: Config, params: Params, backend: Backend, slots: int) -> int:
+    """Only experts pay for it: sharing a dense matmul saves about what moving its rows costs."""
+    pays = slots > _LEAST_MIXED_ROWS and shares_weights(config, params, backend)
+    return _LEAST_MIXED_ROWS if pays else 0
 
 
 def _decode_ladder(fewest: int, slots: int) -> tuple[int, ...]:

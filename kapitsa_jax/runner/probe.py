@@ -1,4 +1,4 @@
-"""Tries the promise on this device: one prompt whole, split, in a batch and speculated."""
+"""Tries the promise on this device: one prompt whole, split, batched, mixed and speculated."""
 
 import dataclasses
 import itertools
@@ -48,6 +48,10 @@ def run_probe(runner: Runner) -> Probe:
     answers = [answer([[whole]], [row]), answer([[head], [tail]], [row])]
     for size in range(max(len(plan.prefill_rows), len(plan.decode_rows))):
         answers.append(answer([[other, far_whole]], [other_row, far_row], size))
+    for size in plan.mixed_rows:  # As the span of one mixed step, and the row of the next.
+        runner.prefill([other])
+        first = runner.mixed([far_whole], [other_row], size).results()[0].token
+        answers.append([first, runner.mixed([other], [far_row], size).results()[1].token])
     speculates = _speculates_alike(runner, whole)
     seen = fingerprint(_with_image(runner, whole))
     runner.assign(0, Sampling(), prompt, prompt[:0])

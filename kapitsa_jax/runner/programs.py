@@ -12,7 +12,7 @@ from jax import lax
 
 from kapitsa_jax.models import snapshots
 from kapitsa_jax.models.config import Config
-from kapitsa_jax.models.step import Batch, Params, State, commit, head_of, logits, step
+from kapitsa_jax.models.step import Batch, Params, State, commit, head_of, logits, mixed_step, step
 from kapitsa_jax.runner import cycle, graphs, page_table, sampler, sharding
 from kapitsa_jax.runner.encoder import IMAGE_INPUT_COLUMNS, EncoderPlan
 from kapitsa_jax.runner.kernels import kernel_choices
@@ -51,6 +51,19 @@ def prefill(
     image_inputs: jax.Array | None = None,
 ) -> tuple[State, jax.Array, jax.Array]:
     """Gives the state, the hidden rows that LOGITS_ROW names, and all hidden rows."""
+    batch = _prefill_batch(backend, params, inputs, pages, embeddings, image_inputs)
+    state, out = step(config, params, state, batch)
+    return state, out.hidden[jnp.resize(inputs[:, LOGITS_ROW], (spans,))], out.hidden
+
+
+def _prefill_batch(
+    backend: Backend,
+    params: Params,
+    inputs: jax.Array,
+    pages: jax.Array,
+    embeddings: jax.Array | None,
+    image_inputs: jax.Array | None,
+) -> Batch:
     meta = PrefillMetadata(
         live=GRID * jnp.sum(inputs[:, LENGTH] > 0, keepdims=True, dtype=jnp.int32),
         backend=backend,
@@ -65,10 +78,9 @@ def prefill(
     if embeddings is not None and image_inputs is not None:
         text = collectives.embed(params.embedding, batch.tokens, backend)
         seen = lax.bitcast_convert_type(take(embeddings, image_inputs[:, 0]), text.dtype)
-        mixed = jnp.where(image_inputs[:, :1] < 0, text, seen)
-        batch = batch.replace(rotary=image_inputs[:, 1:], embeddings=mixed)
-    state, out = step(config, params, state, batch)
-    return state, out.hidden[jnp.resize(inputs[:, LOGITS_ROW], (spans,))], out.hidden
+        either = jnp.where(image_inputs[:, :1] < 0, text, seen)
+        batch = batch.replace(rotary=image_inputs[:, 1:], embeddings=either)
+    return batch
 
 
 def decode(
@@ -80,14 +92,38 @@ def decode(
     inputs: jax.Array,
     pages: jax.Array,
 ) -> tuple[State, jax.Array]:
+    state, out = step(config, params, state, _decode_batch(backend, last, inputs, pages))
+    return state, out.hidden
+
+
+def _decode_batch(backend: Backend, last: jax.Array, inputs: jax.Array, pages: jax.Array) -> Batch:
     slot, position, token, shift = jnp.unstack(inputs, axis=1)
     live = jnp.sum(slot >= 0, keepdims=True, dtype=jnp.int32)
     meta = DecodeMetadata(
         live=live, backend=backend, slot=jnp.maximum(slot, 0), position=position, pages=pages
     )
-    batch = Batch(jnp.where(token < 0, last[slot], token), meta, position + shift)
-    state, out = step(config, params, state, batch)
-    return state, out.hidden
+    return Batch(jnp.where(token < 0, last[slot], token), meta, position + shift)
+
+
+def mixed(
+    config: Config,
+    backend: Backend,
+    params: Params,
+    state: State,
+    last: jax.Array,
+    rows: jax.Array,
+    inputs: jax.Array,
+    pages: jax.Array,
+    embeddings: jax.Array | None = None,
+    image_inputs: jax.Array | None = None,
+) -> tuple[State, jax.Array, jax.Array]:
+    """`prefill`, and `decode` of `rows`, whose hidden rows follow the spans' to the sampler."""
+    prompt = _prefill_batch(backend, params, inputs, pages, embeddings, image_inputs)
+    batches = prompt, _decode_batch(backend, last, rows, pages)
+    state, (prefilled, decoded) = mixed_step(config, params, state, *batches)
+    ends = prefilled.hidden[jnp.resize(inputs[:, LOGITS_ROW], (len(rows),))]
+    row = jnp.arange(len(rows)) - jnp.sum(inputs[:, FIRST])
+    return state, jnp.where(row[:, None] < 0, ends, take(decoded.hidden, row)), prefilled.hidden
 
 
 def force(
@@ -138,6 +174,7 @@ def sample(
 STEPS: dict[str, Callable[..., Any]] = {
     "prefill": prefill,
     "decode": decode,
+    "mixed": mixed,
     "verify": cycle.verify,
 }
 
@@ -223,6 +260,10 @@ def lower_programs(plan: RunnerPlan, start: Start) -> None:
             *shapes,
             donate="state",
         )
+        if rows in plan.mixed_rows:
+            riders = (sampler_state.last, ints(plan.decode_rows[-1], DECODE_COLUMNS))
+            shapes = (params, state, *riders, *shapes[2:])
+            add(("mixed", rows), mixed, config, backend, *shapes, donate="state")
         add(("take", rows), take, hidden(rows), ints(plan.decode_rows[-1]))
     for rows in plan.decode_rows:
         inputs = (sampler_state.last, ints(rows, DECODE_COLUMNS), table)
@@ -289,7 +330,7 @@ def _add(
             how = (static, donate.split(), key in ("gather", "place", "blank"))
             lowered, result = sharding.lower(backend.shards, function, arguments, *how)
     options |= compiler_options(plan)
-    if replayed or (function is prefill and backend.gpu_kernels):
+    if replayed or (function in (prefill, mixed) and backend.gpu_kernels):
         # XLA's own graphs cannot be captured, and launches keep ahead of a prefill without them.
         options["xla_gpu_enable_command_buffer"] = ""
     start(key, lowered, options)

@@ -153,8 +153,12 @@ class Runner:
 
     def prefill(self, spans: Sequence[Span], at_least: int = 0) -> _Step:
         """`at_least` pads the step to that many rows, which changes no result."""
+        return self.mixed(spans, (), at_least)
+
+    def mixed(self, spans: Sequence[Span], riders: Sequence[Row], at_least: int = 0) -> _Step:
         offsets = np.cumsum([0, *(-(-len(span.tokens) // GRID) * GRID for span in spans)]).tolist()
-        rows = _fit(self.plan.prefill_rows, max(offsets[-1], at_least))
+        sizes = self.plan.mixed_rows if riders else self.plan.prefill_rows
+        rows = _fit(sizes, max(offsets[-1], at_least))
         inputs = np.zeros((rows // GRID, programs.PREFILL_COLUMNS), np.int32)
         inputs[:, programs.SAVE_SLOT] = -1
         saves: list[tuple[int, Sequence[int]]] = []
@@ -163,9 +167,12 @@ class Runner:
             inputs[i, programs.LOGITS_ROW] = offsets[i] + len(span.tokens) - 1
             self._shifts[span.slot] = span.image_inputs.shift if span.image_inputs else 0
         image_inputs = self.encoder.prefill_arguments(spans, offsets, rows) if self.encoder else ()
-        self.state, last_hidden, hidden = self.programs["prefill", rows](
-            self.params, self.state, inputs, self._table.covering(spans), *image_inputs
-        )
+        given = (inputs, self._table.covering([*spans, *riders]), *image_inputs)
+        if riders:
+            size = self.plan.decode_rows[-1]
+            given = (self._sampler.last, self._decode_inputs(riders, size), *given)
+        program = self.programs["mixed" if riders else "prefill", rows]
+        self.state, last_hidden, hidden = program(self.params, self.state, *given)
         for row, pages in saves:
             self._move("save", row, pages)
 
@@ -175,9 +182,12 @@ class Runner:
             else None
             for span in spans
         ]
+        samples += [
+            _SampleRow(r.slot, r.position + 1, mask=r.mask) if r.sample else None for r in riders
+        ]
         scores = self._score(spans, offsets, hidden)
         awaited, read = self._sample(last_hidden, samples)
-        return _Step(awaited, lambda: list(map(Result, read(), scores())))
+        return _Step(awaited, lambda: list(map(Result, read(), scores() + [()] * len(riders))))
 
     def encode(self, cells: Cells, rows: Tokens) -> Encoding:
         assert self.encoder
@@ -188,11 +198,7 @@ class Runner:
 
     def forward(self, rows: Sequence[Row], at_least: int = 0) -> _Forward:
         size = _fit(self.plan.decode_rows, max(len(rows), at_least))
-        inputs = np.full((size, programs.DECODE_COLUMNS), (-1, 0, 0, 0), np.int32)
-        inputs[: len(rows)] = [
-            (r.slot, r.position, -1 if r.token is None else r.token, self._shifts[r.slot])
-            for r in rows
-        ]
+        inputs = self._decode_inputs(rows, size)
         self.state, hidden = self.programs["decode", size](
             self.params, self.state, self._sampler.last, inputs, self._table.covering(rows)
         )
@@ -321,6 +327,14 @@ class Runner:
 
     def _put(self, tree: Any) -> Any:
         return shards.everywhere(tree, self.plan.backend.shards)
+
+    def _decode_inputs(self, rows: Sequence[Row], size: int) -> np.ndarray:
+        inputs = np.full((size, programs.DECODE_COLUMNS), (-1, 0, 0, 0), np.int32)
+        inputs[: len(rows)] = [
+            (r.slot, r.position, -1 if r.token is None else r.token, self._shifts[r.slot])
+            for r in rows
+        ]
+        return inputs
 
     def _lay_out(self, span: Span, chunks: np.ndarray, saves: list[Any]) -> None:
         """Fills a span's rows of the inputs, and notes which rows of state to save afterwards."""

@@ -18,6 +18,7 @@ _ENGINE: list[tuple[str, str, str, tuple[str, tuple[str, ...]] | None]] = [
     ("sequences_total", "Sequences given to the engine.", "requests", None),
     ("sequences", "Sequences in the engine now.", "{}", ("state", ("running", "waiting"))),
     ("steps_total", "Steps launched.", "{}_steps", _STEP_KINDS),
+    ("mixed_steps_total", "Prefill steps in which replies decoded too.", "mixed_steps", None),
     ("pauses_total", "Sequences paused for lack of memory.", "pauses", None),
     ("suspensions_total", "Sequences that gave up their slot to another.", "suspensions", None),
     ("non_finite_total", "Sequences that failed on non-finite logits.", "non_finite", None),

@@ -1,5 +1,6 @@
 """Real engines over one real device, and the bytes of what they hold."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -45,6 +46,8 @@ CPU_SETUPS = {
     "llama-float32": ("tiny-hybrid", WIDE | LLAMA, {"drafter": "tiny-dflash"}),
     "nemotron-float32": ("tiny-nemotron", WIDE, {"drafter": "ngram"}),
 }
+# A CPU gains nothing from mixed steps, and has them here only to test them.
+CPU_MIXING = ("hybrid-float32", "nemotron-float32")
 if FULL:  # Each layout of quantised weights, and the FP8 cache.
     CPU_SETUPS |= {
         "int4-bfloat16": ("tiny-hybrid", WIDE, {"dtype": "bfloat16", "drafter": "ngram"} | INT4),
@@ -165,8 +168,11 @@ def open_setup(name, **changes):
             sizes |= {"max_sequences": 8, "step_tokens": 256}
     else:
         sizes = {"device_cache_gib": 2.0, "max_sequences": 40}
+    mixing = contextlib.nullcontext()
+    if find_hardware().cpu and not changes and (FULL or name in CPU_MIXING):
+        mixing = mock.patch("kapitsa_jax.runner.plan._least_mixed_rows", return_value=2)
     # A bad kernel must fail the tests, and not be replaced.
-    with mock.patch("kapitsa_jax.runner.startup.check_kernels", return_value=()):
+    with mock.patch("kapitsa_jax.runner.startup.check_kernels", return_value=()), mixing:
         return start_device(source, None, ModelOptions(model=preset, **(sizes | options)))
 
 

@@ -268,3 +268,12 @@ def test_a_tight_start_gives_the_same_bits(monkeypatch, capsys):
     )
     assert open_setup.__wrapped__(name, **sizes).namespace == usual.namespace
     assert "Defaults shrank" in capsys.readouterr().err
+
+
+def test_mixed_steps_are_planned_only_where_decode_rows_share_the_experts_tiles():
+    def sizes(hardware=HOPPER, preset="qwen3.5-35b-a3b", **options):
+        return plan_for(139 * GIB, hardware, preset, **options).mixed_rows
+
+    assert sizes() == sizes(ADA) == sizes(quantization=None) == (1024, 4096)
+    assert sizes(TURING) == sizes(max_sequences=16) == sizes(preset="qwen3.5-27b") == ()
+    assert sizes(quantization="fp8", activations="fp8") == ()

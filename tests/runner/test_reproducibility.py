@@ -166,6 +166,28 @@ def test_in_a_batch(opened, sampling, cold, share):
     assert run.differences(cold) == []
 
 
+@pytest.mark.parametrize("step_tokens", [256, 2048])
+def test_in_mixed_steps(opened, sampling, cold, step_tokens):
+    runner = opened.runner
+    if not runner.plan.mixed_rows:
+        pytest.skip("has no mixed steps")
+    limits = {"step_tokens": min(step_tokens, runner.capacity.step_tokens), "least_mixed_rows": 1}
+    engine, seeds = fresh_engine(opened, **limits), itertools.count(50)
+    for _ in range(others := runner.capacity.slots - 5):
+        engine.submit(request(tokens(next(seeds), 9), max_tokens=60))
+    while engine.stats.tokens_computed < 9 * others:
+        engine.step()
+    alone = engine.stats.prefill_steps - engine.stats.mixed_steps
+
+    def keep_prompts_coming(run):
+        if 0 < len(run.tokens) < REPLY and not engine.stats.waiting:
+            engine.submit(request(tokens(next(seeds), 70), max_tokens=1))
+
+    run = watch(engine, request(sampling=sampling), on_step=keep_prompts_coming)
+    assert engine.stats.mixed_steps == engine.stats.prefill_steps - alone > REPLY // 2
+    assert run.differences(cold) == []
+
+
 def test_at_every_step_size(opened, sampling, cold):
     largest = opened.runner.capacity.step_tokens
     for step_tokens in (64, 128, 192, 320, *opened.runner.plan.prefill_rows):

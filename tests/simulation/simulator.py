@@ -180,6 +180,7 @@ class Simulation:
             "max_context": min(pages, 16) * 64,
             "step_tokens": rng.choice([64, 192, 1024]),
             "lookahead": rng.choice([1, 3]),
+            "least_mixed_rows": rng.choice([0, 1, 1, 2]),
             "step_spans": rng.choice([1, 4]),
             "step_checkpoints": rng.choice([1, 4]),
             "transfer_pages": rng.choice([1, 4, 16]),

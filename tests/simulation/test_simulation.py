@@ -11,7 +11,7 @@ SEEDS = int(os.environ.get("KAPITSA_SEEDS", 300))
 MUST_HAPPEN = [
     *("eio", "enospc", "crash", "slow", "interleave", "damage", "power"),
     *("reused_device", "reused_host", "reused_disk", "pauses", "tokens_replayed"),
-    *("suspensions", "forced"),
+    *("suspensions", "forced", "mixed_steps"),
     *("device_evictions", "host_evictions", "disk_evictions", "skipped_writes", "damaged_files"),
     *("slow disk", "served beside a slow write", "no pin", "failed_reads", "unsaved_evictions"),
     *("refusal", "outage", "lag", "spoil", "expiry"),

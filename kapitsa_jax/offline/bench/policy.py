@@ -70,7 +70,7 @@ class _NoModel:
 
     assign = restore = release_host_pages = _ignore
     encode = decode = sync_drafter = speculate = download = host_pages = stage = place = _refuse
-    suspend = resume = force = forward = _refuse
+    suspend = resume = force = forward = mixed = _refuse
 
 
 class _TraceClock:
