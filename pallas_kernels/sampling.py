@@ -40,20 +40,20 @@ def op(vocab_size: int) -> Op:
 
 
 def sample(
-    logits: jax.Array, rows: Rows, tables: Tables, meta: Metadata, likeliest: int, lean: bool
+    logits: jax.Array, rows: Rows, tables: Tables, meta: Metadata, top: int, lean: bool
 ) -> tuple[jax.Array, jax.Array]:
-    """Of f32[rows, vocabulary]: ids and log-probabilities, each [rows, 1 + likeliest].
+    """Of f32[rows, vocabulary]: ids and log-probabilities, each [rows, 1 + top].
 
     The token's come first. With `lean` it is the only one, and every row must be forced, be greedy
     or have a top-k of at most `FEW`.
     """
     found = _found(logits, meta, rows, tables)
-    select = functools.partial(_select, tables, likeliest, lean)
+    select = functools.partial(_select, tables, top, lean)
     return fenced(select, meta, logits, rows, found)
 
 
 def score(
-    logits: jax.Array, forced: jax.Array, top_logprobs: jax.Array, meta: Metadata, likeliest: int
+    logits: jax.Array, forced: jax.Array, top_logprobs: jax.Array, meta: Metadata, top: int
 ) -> tuple[jax.Array, jax.Array]:
     """What `sample` gives if it picks `forced`. That and `top_logprobs` are by row."""
 
@@ -63,21 +63,22 @@ def score(
         def best() -> jax.Array:
             return found.token[:, None] if found else jnp.argmax(logits, axis=1, keepdims=True)
 
-        top = lax.cond(
+        others = lax.cond(
             jnp.any(top_logprobs > 1),
-            lambda: top_k_ids(logits, likeliest),
-            lambda: jnp.tile(best(), likeliest),
+            lambda: top_k_ids(logits, top),
+            lambda: jnp.tile(best(), top),
         )
-        ids = jnp.concatenate([forced[:, None], top], axis=1)
+        ids = jnp.concatenate([forced[:, None], others], axis=1)
         return ids, _logprobs(logits, ids, found)
 
     return fenced(run, meta, logits, forced, top_logprobs, _found(logits, meta))
 
 
-def argmax(logits: jax.Array, meta: Metadata) -> jax.Array:
-    """int32[rows]. A dead row's may be anything."""
-    found = _found(logits, meta)
-    return found.token if found else logits.argmax(axis=1)
+def likeliest(logits: jax.Array, count: int, meta: Metadata) -> jax.Array:
+    """int32[rows, count], best first, for a small `count`. A dead row's may be anything."""
+    if meta.backend.has_kernel(op(logits.shape[1])):
+        return sampling_lean.likeliest(logits, count, meta)
+    return logits.argmax(axis=1, keepdims=True) if count == 1 else top_k_ids(logits, count)
 
 
 def _found(
@@ -89,7 +90,7 @@ def _found(
 
 
 def _select(
-    tables: Tables, likeliest: int, lean: bool, logits: jax.Array, rows: Rows, found: Found | None
+    tables: Tables, top: int, lean: bool, logits: jax.Array, rows: Rows, found: Found | None
 ) -> tuple[jax.Array, jax.Array]:
     """Work that no row asks for is skipped, which changes no row's result."""
     field = functools.partial(_field, rows.settings)
@@ -102,12 +103,12 @@ def _select(
     if not (found and lean):
         ids = _choose(logits, tables, rows, ids, None if found else few)
     if not lean:
-        top = lax.cond(
+        others = lax.cond(
             jnp.any(field(Field.TOP_LOGPROBS) > 0),
-            lambda: top_k_ids(logits, likeliest),
-            lambda: jnp.zeros((len(ids), likeliest), jnp.int32),
+            lambda: top_k_ids(logits, top),
+            lambda: jnp.zeros((len(ids), top), jnp.int32),
         )
-        ids = jnp.concatenate([ids, top], axis=1)
+        ids = jnp.concatenate([ids, others], axis=1)
     return ids, _logprobs(logits, ids, found)
 
 

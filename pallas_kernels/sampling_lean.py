@@ -81,7 +81,13 @@ def sample(
         counts, bias = (_in_spans(table, 0) for table in tables)
         given = _Given(rows.settings, mask, counts, bias, rows.drafted, drafts)
     logits = _in_spans(logits, -jnp.inf)
-    return _choose(logits, _survey(logits, given, meta), given, meta, size)
+    tokens, row_max, log_sum = _choose(logits, given, meta, size, 1)
+    return Found(tokens[:, 0], row_max, log_sum)
+
+
+def likeliest(logits: jax.Array, count: int, meta: Metadata) -> jax.Array:
+    """int32[rows, count], best first. A dead row's may hold anything."""
+    return _choose(_in_spans(logits, -jnp.inf), None, meta, logits.shape[1], count)[0]
 
 
 def _in_spans(x: jax.Array, padding: float, width: int = SPAN) -> jax.Array:
@@ -124,8 +130,10 @@ def _survey(logits: jax.Array, given: _Given | None, meta: Metadata) -> _Spans:
 
 
 def _choose(
-    logits: jax.Array, surveyed: _Spans, given: _Given | None, meta: Metadata, size: int
-) -> Found:
+    logits: jax.Array, given: _Given | None, meta: Metadata, size: int, count: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """As `Found`, with tokens of [rows, count]. Without `given` they are the likeliest."""
+    surveyed = _survey(logits, given, meta)
     (rows, spans, _), places = logits.shape, surveyed.rank.shape[1]
     shared = gpu.flat_layout(places)
     # Every warp holds the whole span, and so reduces it without meeting the others.
@@ -156,20 +164,22 @@ def _choose(
         def _() -> None:
             ranks = _load(surveyed.rank.at[row], shared)
             peaks, odds = (gpu.read(ref.at[row], shared) for ref in surveyed[1:])
+            tokens, maxima, log_sums = out
             if given:
-                token = _draw(take, ranks, given.settings, row, size)
+                tokens[row, 0] = _draw(take, ranks, given.settings, row, size)
             else:
-                token = take(ranks, jnp.int32(_NEVER), jnp.int32(-1))[2]
+                taken = ranks, jnp.int32(_NEVER), jnp.int32(-1)
+                for index in range(count):
+                    taken = take(*taken)
+                    tokens[row, index] = taken[2]
             row_max = peaks.max()
             total = rounded(jnp.exp(peaks - row_max) * odds).sum()
             # The logarithm is approximate, and no probability may pass 1.
-            found = token, row_max, jnp.maximum(jnp.log(total), 0.0)
-            for ref, value in zip(out, found, strict=True):
-                ref[row] = value
+            maxima[row], log_sums[row] = row_max, jnp.maximum(jnp.log(total), 0.0)
 
-    out = tuple(jax.ShapeDtypeStruct((rows,), t) for t in (jnp.int32, jnp.float32, jnp.float32))
-    kernel = gpu.launch(choose, meta.backend, out, {"row": rows})
-    return Found(*kernel(meta.live, logits, surveyed, given))
+    floats = jax.ShapeDtypeStruct((rows,), jnp.float32)
+    out = jax.ShapeDtypeStruct((rows, count), jnp.int32), floats, floats
+    return gpu.launch(choose, meta.backend, out, {"row": rows})(meta.live, logits, surveyed, given)
 
 
 def _draw(

@@ -14,6 +14,7 @@ from jax import lax
 from kapitsa_jax.models import features
 from kapitsa_jax.models.config import Config, Recurrent
 from kapitsa_jax.models.drafters.drafter import Drafter, DraftInputs, Target
+from kapitsa_jax.models.drafters.mtp import HEAD_COPY
 from kapitsa_jax.models.step import Batch, Outputs, Params, State, commit, head_of, logits, step
 from kapitsa_jax.runner import sampler
 from kapitsa_jax.runner.sampler import SamplerState
@@ -41,9 +42,10 @@ def draft_shapes(
     return DraftState(drafter.ring(slots, backend.storage(dtype)), history, position)
 
 
-def for_drafting(params: Params) -> Params:
+def for_drafting(params: Params, head_copy: Any) -> Params:
     """Drops what drafting does not read, since each argument adds to the time of a launch."""
-    return params.replace(norms=(), mixers=())
+    own = params.drafter if head_copy is None else {**params.drafter, HEAD_COPY: head_copy}
+    return params.replace(norms=(), mixers=(), drafter=own)
 
 
 def for_accepting(config: Config, params: Params) -> Params:

@@ -10,11 +10,12 @@ from kapitsa_jax.errors import StartupError
 from kapitsa_jax.interface.options import MAX_IMAGE_TOKENS, MOST_SEQUENCES, ModelOptions
 from kapitsa_jax.models import costs, snapshots
 from kapitsa_jax.models.config import Config
+from kapitsa_jax.models.drafters import draft_head
 from kapitsa_jax.models.drafters.mtp import Mtp
 from kapitsa_jax.models.drafters.ngram import Ngram
 from kapitsa_jax.models.loading.packing import Packing
 from kapitsa_jax.models.snapshots import size_of
-from kapitsa_jax.models.step import Params, State, state_shapes
+from kapitsa_jax.models.step import Params, State, head_of, state_shapes
 from kapitsa_jax.runner.cycle import draft_shapes
 from kapitsa_jax.runner.encoder import EncoderPlan
 from kapitsa_jax.runner.hardware import Hardware
@@ -24,6 +25,7 @@ from pallas_kernels.backend import Backend, Kernels
 from pallas_kernels.matmul_narrow import NARROW_ROWS
 from pallas_kernels.matrices import quantised_parts
 from pallas_kernels.metadata import MAX_RUN
+from pallas_kernels.tiled import Tiled
 
 GIB, MIB = 1 << 30, 1 << 20
 # The start-up probe needs this much, whatever the options say.
@@ -155,6 +157,13 @@ class Budget:
         return size_of((self.params, self.tower and self.tower.params))
 
     @functools.cached_property
+    def head_copy(self) -> Tiled | None:
+        """The shapes of the cheaper head that MTP drafts read, if there is room for one."""
+        if self.sizes.tight or not isinstance(self.config.drafter, Mtp):
+            return None
+        return draft_head.shapes(self.packing.backend, head_of(self.params))
+
+    @functools.cached_property
     def graph_bytes(self) -> int:
         """The workspace that CUDA graphs hold for good. An op in XLA may wait for the host."""
         config, backend = dataclasses.replace(self.config, tower=None), self.packing.backend
@@ -171,7 +180,7 @@ class Budget:
         """The bytes of everything but the pool, while the engine serves."""
         rows = max(self.sizes.max_sequences, PROBE_SLOTS) + self.sizes.step_checkpoints
         return (
-            size_of(self.params)
+            size_of((self.params, self.head_copy))
             + (self.tower.device_bytes if self.tower else 0)
             + rows * self.slot_bytes
             + self._working_bytes()

@@ -30,6 +30,7 @@ from pallas_kernels import GRID
 from pallas_kernels.backend import Backend, Kernels
 from pallas_kernels.matmul_narrow import NARROW_ROWS
 from pallas_kernels.metadata import MAX_RUN
+from pallas_kernels.tiled import Tiled
 
 # Fewer rows choose too few experts for a mixed step to save much, and may be drafting.
 _LEAST_MIXED_ROWS = 17
@@ -52,6 +53,7 @@ class RunnerPlan:
     quantization: str | None = None
     shrunk: tuple[str, ...] = ()  # In words, the defaults that gave way to the context.
     graph_bytes: int = 0  # The workspace of steps that are replayed from CUDA graphs; 0 if none is.
+    head_copy: Tiled | None = None  # The shapes of the cheaper head that drafts read.
 
     @property
     def tight(self) -> bool:
@@ -207,6 +209,7 @@ def _plan(
         packing.quantization,
         memory.describe_cuts(usual, budget),
         budget.graph_bytes,
+        budget.head_copy,
     )
 
 

@@ -12,6 +12,7 @@ from jax import lax
 
 from kapitsa_jax.models import snapshots
 from kapitsa_jax.models.config import Config
+from kapitsa_jax.models.drafters import draft_head
 from kapitsa_jax.models.step import Batch, Params, State, commit, head_of, logits, mixed_step, step
 from kapitsa_jax.runner import cycle, graphs, page_table, sampler, sharding
 from kapitsa_jax.runner.encoder import IMAGE_INPUT_COLUMNS, EncoderPlan
@@ -352,7 +353,9 @@ def _add_cycle(plan: RunnerPlan, sampler_state: SamplerState, add: Callable[...,
         ints(),
         donate="state",
     )
-    held = (cycle.for_drafting(params), state.pool, state.draft)
+    if plan.head_copy:
+        add("copy_head", draft_head.compress, plan.backend, head_of(params))
+    held = (cycle.for_drafting(params, plan.head_copy), state.pool, state.draft)
     if plan.config.feature_planes:
         stretch = (ints(), ints(), table)
         add("ingest", cycle.ingest, *model, plan.ingest_rows, *held, *stretch, donate="state")

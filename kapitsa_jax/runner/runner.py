@@ -126,7 +126,8 @@ class Runner:
         """They have the plan's shapes. State that other weights computed must not be used again."""
         (params, tower), self.provenance = weights, provenance
         self.params: Params = params
-        self._drafting = cycle.for_drafting(params)
+        copy = self.plan.head_copy and self.programs["copy_head"](head_of(params))
+        self._drafting = cycle.for_drafting(params, jax.block_until_ready(copy))
         self._accepting = cycle.for_accepting(self.plan.config, params)
         if self.encoder:
             self.encoder.params = tower

@@ -202,7 +202,7 @@ def sample(meta: Step, vocab_size: int) -> Any:
     tables = Tables(jnp.maximum(_integers(5, slots, -5, 5), 0), _integers(6, slots, -4, 4) / 4)
     logits, rows, tables = lax.optimization_barrier((logits, rows, tables))
     ids, logprobs = sampling.sample(logits, rows, tables, meta, 0, lean=True)
-    return ids[:live], logprobs[:live], sampling.argmax(logits, meta)[:live]
+    return ids[:live], logprobs[:live], sampling.likeliest(logits, 3, meta)[:live]
 
 
 def mix(meta: Step, like: experts.Weights, per_token: int) -> jax.Array:

@@ -8,8 +8,8 @@ import pytest
 
 from kapitsa_jax.interface.requests import Sampling
 from kapitsa_jax.runner import sampler
+from kapitsa_jax.runner.kernels import XLA_ON_GPU
 from pallas_kernels import sampling
-from pallas_kernels.backend import Backend
 from pallas_kernels.metadata import Metadata
 from pallas_kernels.samples import rowwise, stateful
 from pallas_kernels.sampling_settings import FEW, Field
@@ -104,6 +104,13 @@ def test_a_row_has_the_same_bits_in_every_program(backend):
     assert (scored == full).all()
 
 
+def test_the_likeliest_tokens_are_those_of_a_stable_sort(backend):
+    logits = inputs(3, VOCAB)[0]
+    logits[0, [5, 6, 130, VOCAB - 1]] = 99
+    found = jax.jit(sampling.likeliest, static_argnums=1)(logits, 4, step(backend, 3))
+    assert (found[:3] == np.argsort(-logits[:3], axis=1, kind="stable")[:, :4]).all()
+
+
 def test_logits_that_are_not_finite_give_such_a_logprob_and_a_token_that_exists(backend):
     logits = np.zeros((5, 512), np.float32)
     logits[0, 300], logits[1, 511], logits[2], logits[3] = np.nan, np.inf, -np.inf, -np.nan
@@ -119,8 +126,8 @@ def test_logits_that_are_not_finite_give_such_a_logprob_and_a_token_that_exists(
 @pytest.mark.skipif(not THOROUGH, reason="slow in the interpreter")
 def test_the_start_up_sample_agrees_with_xla(backend):
     ours, plain = (
-        jax.jit(lambda each=each: rowwise.sample(stateful.rows(each, ROWS + 2), VOCAB))()
-        for each in (backend, Backend())
+        jax.jit(lambda each=each: rowwise.sample(stateful.rows(each, 64 if ON_GPU else 8), VOCAB))()
+        for each in (backend, XLA_ON_GPU)
     )
     for found, expected in zip(ours, plain, strict=True):
         np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5)

@@ -58,7 +58,8 @@ def plan_for(free, hardware=HOPPER, preset="qwen3.5-27b", **options):
 def resident_bytes(planned):
     """Counted from the shapes that are allocated, and not by the planner's own sums."""
     tower = planned.tower
-    return size_of((planned.params, planned.state, tower.params, tower.keys, tower.embeddings))
+    weights = (planned.params, planned.head_copy, tower.params)
+    return size_of((weights, planned.state, tower.keys, tower.embeddings))
 
 
 @pytest.mark.parametrize("hardware", [HOPPER, ADA, TURING])
@@ -76,6 +77,14 @@ def test_the_27b_in_int4_with_its_tower_has_32k_on_a_24_gb_card(hardware):
     assert resident_bytes(planned) + 0.75 * GIB < CARD
     assert "2 sequences at once, not 64" in planned.shrunk
     assert ("drafter ngram, not mtp" in planned.shrunk) == planned.backend.gpu_kernels
+
+
+def test_drafts_get_a_copy_of_the_head_on_a_hopper_gpu_with_room():
+    planned = plan_for(137 * GIB)
+    assert size_of(planned.head_copy) == pytest.approx(size_of(planned.params.head) / 4, rel=0.04)
+    tight = plan_for(24 * GIB, drafter="mtp")
+    assert tight.tight and tight.params.drafter and not tight.head_copy
+    assert not plan_for(137 * GIB, ADA).head_copy
 
 
 def test_the_next_turn_of_a_32k_conversation_resumes_on_such_a_card():
@@ -98,9 +107,9 @@ def test_an_image_that_no_longer_fits_is_refused_and_never_scaled_further():
 @pytest.mark.parametrize(
     ("hardware", "options", "sizes"),
     [
-        (HOPPER, {}, (21504, 64, 4096, 13, 3, 144840029648)),
-        (HOPPER, {"quantization": None}, (14336, 64, 4096, 13, 3, 146756089296)),
-        (HOPPER, {"device_cache_gib": 1.0}, (221, 64, 4096, 13, 3, 41624630736)),
+        (HOPPER, {}, (21504, 64, 4096, 13, 3, 145495594448)),
+        (HOPPER, {"quantization": None}, (14080, 64, 4096, 13, 3, 146170140112)),
+        (HOPPER, {"device_cache_gib": 1.0}, (221, 64, 4096, 13, 3, 42280195536)),
         (TURING, {}, (26112, 64, 1024, 16, 0, 146031907776)),
     ],
 )

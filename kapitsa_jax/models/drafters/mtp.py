@@ -14,6 +14,7 @@ import jax.numpy as jnp
 
 from kapitsa_jax.errors import StartupError
 from kapitsa_jax.models.config import Config, Context, Mixer
+from kapitsa_jax.models.drafters import draft_head
 from kapitsa_jax.models.drafters.drafter import DraftInputs, Target
 from kapitsa_jax.models.drafters.parts import (
     DEFAULT_WINDOW,
@@ -37,6 +38,7 @@ from pallas_kernels.collectives import embed
 from pallas_kernels.metadata import DecodeMetadata, Metadata
 
 ROOT = "mtp."
+HEAD_COPY = "head_copy"  # Where its parameters hold a `draft_head`, if they are given one.
 _FEWEST_ROWS = 8  # The smallest input of a decode kernel.
 
 
@@ -212,10 +214,14 @@ class Mtp:
         context = Context(meta, cos, sin, jnp.zeros(1, jnp.int32))
         parts, _, _ = self.mlp.apply(params["mlp"], x, None, None, context)
         _, hidden = add_norm(residual, parts, norms["head"], meta, self.eps)
-        return with_logits(self._choose, target.head, meta, hidden), hidden, (rotated, projected)
+        if HEAD_COPY in params:
+            token = draft_head.choose(params[HEAD_COPY], target.head, self.vocab_size, hidden, meta)
+        else:
+            token = with_logits(self._choose, target.head, meta, hidden)
+        return token, hidden, (rotated, projected)
 
     def _choose(self, meta: Metadata, logits: jax.Array, hidden: jax.Array) -> jax.Array:
-        return sampling.argmax(logits[:, : self.vocab_size], meta)
+        return sampling.likeliest(logits[:, : self.vocab_size], 1, meta)[:, 0]
 
 
 def names_of(model_type: object) -> Names | None:
