@@ -95,13 +95,23 @@ def _select(
     """Work that no row asks for is skipped, which changes no row's result."""
     field = functools.partial(_field, rows.settings)
     ids = field(Field.FORCED)  # Negative where a token has yet to be chosen.
-    top_k = field(Field.TOP_K)
-    few = (ids < 0) & ((field(Field.TEMPERATURE) < COLDEST) | ((top_k > 0) & (top_k <= FEW)))
+    top_k, greedy = field(Field.TOP_K), field(Field.TEMPERATURE) < COLDEST
+    few = (ids < 0) & (greedy | ((top_k > 0) & (top_k <= FEW)))
     if found:
         # A dead row's token may be anything, and a negative one would ask for the long way.
         ids = jnp.where(few, jnp.maximum(found.token[:, None], 0), ids)
     if not (found and lean):
-        ids = _choose(logits, tables, rows, ids, None if found else few)
+        scaled = _scale(logits, tables, rows, ids < 0)
+        shortcut = not found and logits.shape[1] > _SHORT_VOCABULARY
+        if shortcut:
+            among_few = lax.cond(
+                jnp.any(few & ~greedy),
+                lambda: _choose_among_few(scaled, rows.settings),
+                lambda: jnp.argmax(scaled, axis=1, keepdims=True),
+            )
+            ids = jnp.where(few, among_few, ids)
+        if not (shortcut and lean):
+            ids = jnp.where(ids < 0, _choose_among_all(scaled, rows.settings, ids < 0), ids)
     if not lean:
         others = lax.cond(
             jnp.any(field(Field.TOP_LOGPROBS) > 0),
@@ -112,28 +122,15 @@ def _select(
     return ids, _logprobs(logits, ids, found)
 
 
-def _choose(
-    logits: jax.Array, tables: Tables, rows: Rows, chosen: jax.Array, few: jax.Array | None
-) -> jax.Array:
-    """A token for each row whose `chosen` is negative. Those in `few` may take the short way."""
-    settings = rows.settings
-    field = functools.partial(_field, settings)
+def _scale(logits: jax.Array, tables: Tables, rows: Rows, asked: jax.Array) -> jax.Array:
+    """For the rows in `asked`: adjusted, less the row's largest, and over the temperature."""
+    field = functools.partial(_field, rows.settings)
     changed = (field(Field.ADJUSTED) > 0) | jnp.any(~rows.mask > 0, axis=1, keepdims=True)
     adjusted = lax.cond(
-        jnp.any(changed & (chosen < 0)), lambda: _adjust(logits, tables, rows), lambda: logits
+        jnp.any(changed & asked), lambda: _adjust(logits, tables, rows), lambda: logits
     )
-    greedy = field(Field.TEMPERATURE) < COLDEST
-    temperature = jnp.where(greedy, 1, field(Field.TEMPERATURE))
-    scaled = (adjusted - adjusted.max(axis=1, keepdims=True)) / temperature
-    scaled = lax.optimization_barrier(scaled)
-    if few is not None and logits.shape[1] > _SHORT_VOCABULARY:
-        among_few = lax.cond(
-            jnp.any(few & ~greedy),
-            lambda: _choose_among_few(scaled, settings),
-            lambda: jnp.argmax(scaled, axis=1, keepdims=True),
-        )
-        chosen = jnp.where(few, among_few, chosen)
-    return jnp.where(chosen < 0, _choose_among_all(scaled, settings, chosen < 0), chosen)
+    temperature = jnp.where(field(Field.TEMPERATURE) < COLDEST, 1, field(Field.TEMPERATURE))
+    return lax.optimization_barrier((adjusted - adjusted.max(axis=1, keepdims=True)) / temperature)
 
 
 def _field(settings: jax.Array, name: Field) -> jax.Array:
