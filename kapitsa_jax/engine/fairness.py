@@ -1,6 +1,7 @@
 """Shares the slots evenly among tenants, and each tenant's among its groups of requests."""
 
 import collections
+import functools
 import operator
 from collections.abc import Callable, Hashable, Iterable
 
@@ -17,11 +18,7 @@ class Shares:
     def __init__(self, running: list[Sequence]) -> None:
         self._tenants = collections.Counter(map(_TENANT, running))
         self._groups = collections.Counter(map(_GROUP, running))
-        self._by_weight = sorted(running, key=self._weight)
-        # Each tenant's heaviest. One whose state is still being loaded has nothing to save.
-        self._heaviest = {s.tenant: s for s in self._by_weight if not s.is_loading}
-        self._top = max(self._heaviest.values(), key=self._weight, default=None)
-        self._longest = min(self._heaviest.values(), key=lambda s: s.since, default=None)
+        self._running = running.copy()
 
     def order(self, waiting: list[Sequence]) -> list[Sequence]:
         """The order of admission for sequences that are given by rank."""
@@ -47,6 +44,25 @@ class Shares:
         if longest is None or self._tenants[newcomer.tenant]:
             return None
         return longest if now - longest.since >= _TURN_SECONDS else None
+
+    # Admission into free slots needs none of these.
+
+    @functools.cached_property
+    def _by_weight(self) -> list[Sequence]:
+        return sorted(self._running, key=self._weight)
+
+    @functools.cached_property
+    def _heaviest(self) -> dict[str, Sequence]:
+        """By tenant. One whose state is still being loaded has nothing to save."""
+        return {s.tenant: s for s in self._by_weight if not s.is_loading}
+
+    @functools.cached_property
+    def _top(self) -> Sequence | None:
+        return max(self._heaviest.values(), key=self._weight, default=None)
+
+    @functools.cached_property
+    def _longest(self) -> Sequence | None:
+        return min(self._heaviest.values(), key=lambda s: s.since, default=None)
 
     def _weight(self, sequence: Sequence) -> tuple[int, int, tuple[bool, int]]:
         return self._tenants[sequence.tenant], self._groups[sequence.group], sequence.rank
