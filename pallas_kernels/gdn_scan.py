@@ -21,7 +21,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels import GRID, arch, gdn, gpu, recurrent
+from pallas_kernels import GRID, arch, gdn, gdn_log, gpu, recurrent
 from pallas_kernels.gdn import Heads, Weights
 from pallas_kernels.gpu import WGMMA, Ref, block
 from pallas_kernels.metadata import PrefillMetadata
@@ -214,6 +214,8 @@ def _scan_kernel(
 
         def write_state(slot: jax.Array, held: jax.Array) -> None:
             rec[slot, head, block(piece, height)] = held
+            if gdn_log.has_log(rec):
+                pl.when(piece == 0)(lambda: gdn_log.set_length(gdn_log.log_of(rec, slot, head), 0))
 
         def advance(
             chunk: jax.Array, stage: jax.Array, held: jax.Array, await_inputs: Callable[[], None]

@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import convolution, gdn, gpu, recurrent
+from pallas_kernels import convolution, gdn, gdn_log, gpu, portable, recurrent
 from pallas_kernels.gdn import Heads, Weights
 from pallas_kernels.gpu import Ref, block
 from pallas_kernels.metadata import (
@@ -27,6 +27,25 @@ from pallas_kernels.norm import rms
 from pallas_kernels.recurrent import TAPS, RecurrentState, add_outer, apply_decay
 from pallas_kernels.tiles import rounded
 
+# A higher step has several waves of blocks, which gain more by loading all their inputs at once.
+_MOST_EARLY_ROWS = 16
+
+type Runs = tuple[jax.Array, jax.Array, jax.Array]  # Each row's run length, slot and position.
+
+
+def look_ahead[T](
+    x: T, state: RecurrentState, meta: DecodeMetadata
+) -> tuple[T, RecurrentState, Runs | None]:
+    """Lets `step` load and replay its state while the layer's projection still runs.
+
+    The projection must be a kernel of ours, and take the `x` that this gives. Whatever computes
+    the runs or the state then comes before it, and has ended by the time it lets `step` start.
+    Only a state with a log is sure to be donated: XLA would copy any other just before `step`.
+    """
+    if meta.backend.hopper and gdn_log.has_log(state.rec) and len(meta.slot) <= _MOST_EARLY_ROWS:
+        return lax.optimization_barrier((x, state, _runs(meta)))
+    return x, state, None
+
 
 def step(
     projected: jax.Array,
@@ -35,10 +54,14 @@ def step(
     meta: DecodeMetadata,
     heads: Heads,
     eps: float,
+    ahead: Runs | None = None,
 ) -> tuple[jax.Array, Any]:
-    """projected: [rows, any]. Gives [rows, value * size] and the state, `PendingState` in a run."""
+    """projected: [rows, any]. Gives [rows, value * size] and the state, `PendingState` in a run.
+
+    `ahead` is from `look_ahead`.
+    """
     if meta.backend.has_kernel(gdn.op(heads)):
-        out, state, *updates = _step_kernel(projected, weights, state, meta, heads, eps)
+        out, state, *updates = _step_kernel(projected, weights, state, meta, heads, eps, ahead)
     else:
         token, updates = functools.partial(_token, weights, heads, eps), []
         out, state = recurrent.step_rows(token, projected, state, meta)
@@ -80,6 +103,10 @@ def _token(
     return rec, (out * jax.nn.silu(z.astype(jnp.float32))).astype(projected.dtype)
 
 
+def _runs(meta: DecodeMetadata) -> Runs:
+    return run_lengths(meta), meta.slot, meta.position
+
+
 def _sources(head: jax.Array, heads: Heads) -> tuple[jax.Array, ...]:
     """Where a value head's q, k and v are among the heads that are convolved."""
     key = gpu.div(head, heads.group)
@@ -104,19 +131,22 @@ def _step_kernel(
     meta: DecodeMetadata,
     heads: Heads,
     eps: float,
+    ahead: Runs | None,
 ) -> tuple[Any, ...]:
     """A thread block takes one head's matrix, in registers, through the run that starts at its row.
+
+    A run that fits in the log goes there, and the length takes in its first token. Otherwise the
+    matrix is written after the first token, and the log starts again with those that follow.
 
     A run of drafts also gives each token's k, delta and decay, as f32[value, rows, 3 * size]. A
     forced run stores its last matrix instead, which leaves only the convolution to the commit.
     """
     rows, size, forced = len(projected), heads.size, isinstance(meta, ForcedMetadata)
-    flat, matrix = gpu.flat_layout(size), gpu.row_layout(lanes=8)
+    flat, matrix = gpu.flat_layout(size), gdn_log.matrix_layout()
+    backend, logged, early = meta.backend, gdn_log.has_log(state.rec), ahead is not None
 
     def gdn_step(
-        counts: Ref,
-        slots: Ref,
-        positions: Ref,
+        runs: tuple[Ref, Ref, Ref],
         projected: Ref,
         weights: Any,
         conv: Ref,
@@ -124,14 +154,18 @@ def _step_kernel(
         out: Ref,
         *updates: Ref,
         vectors: Ref,
+        staged: Ref,
     ) -> None:
         row, head = lax.axis_index("row"), lax.axis_index("head")
         sources = _sources(head, heads)
         taps = [[gpu.read(weights.taps.at[t, s], flat) for t in range(TAPS)] for s in sources]
         rate, bias = weights.rate[head], weights.bias[head]
         scale = gpu.read(weights.scale, flat)
-        gpu.await_previous_kernel(meta.backend)
-        count, slot, position = counts[row], slots[row], positions[row]
+        if not early:
+            gpu.await_previous_kernel(backend)
+        count, slot, position = (ref[row] for ref in runs)
+        stored = gdn_log.matrix_of(rec, slot, head)
+        log = gdn_log.log_of(rec, slot, head) if logged else None
 
         def inverse_length(x: jax.Array) -> jax.Array:
             return lax.rsqrt(jnp.sum(x * x) + convolution.L2_EPS)
@@ -143,54 +177,77 @@ def _step_kernel(
             wide = [plgpu.load(mine.at[c], layout=flat, optimized=False) for c in columns]
             return [*wide, mine[heads.b + head], mine[heads.b + heads.value + head]]
 
-        def token(t: jax.Array, carry: Any) -> Any:
+        def token(first: jax.Array, t: jax.Array, carry: Any) -> Any:
+            """`first` is the first token's place in the log, or -1 if it has none."""
             held, windows, fetched = carry
             *newest, z, b, a = (value.astype(jnp.float32) for value in fetched)
             fetched, a = fetch(t + 1), a + bias
             windows = [[*window, x] for window, x in zip(windows, newest, strict=True)]
+            mixed = []
             for i, (window, tap) in enumerate(zip(windows, taps, strict=True)):
                 total = window[-1] * tap[-1]
                 for older in range(TAPS - 1):
                     total += window[older] * tap[older]
-                vectors[i] = gpu.silu(total)
+                mixed.append(gpu.silu(total))
+                vectors[i] = mixed[i]
+            decay = jnp.exp(rate * (jnp.maximum(a, 0.0) + jnp.log(1.0 + jnp.exp(-jnp.abs(a)))))
 
+            # Two barriers do: what is stored before one is read by other threads before the next.
+            portable.barrier(backend)
             q, k = (gpu.read(vectors.at[i], matrix.reduce(0)) for i in (0, 1))
             shrink = inverse_length(k)
             q, k = q * inverse_length(q) * size**-0.5, k * shrink
             v = gpu.read(vectors.at[2], matrix.reduce(1))
-            decay = jnp.exp(rate * (jnp.maximum(a, 0.0) + jnp.log(1.0 + jnp.exp(-jnp.abs(a)))))
             held = apply_decay(held, decay)
             delta = (v - jnp.sum(held * gpu.per_column(k, held), axis=1)) * gpu.sigmoid(b)
             held = add_outer(held, delta, k)
-            vectors[3] = jnp.sum(held * gpu.per_column(q, held), axis=1)
+            o = jnp.sum(held * gpu.per_column(q, held), axis=1)
+            vectors[3], vectors[4], vectors[5] = o, delta, o * o
+
+            portable.barrier(backend)
+            # Each warp sums all the squares, which spares an exchange between the warps.
+            squares = jnp.sum(gpu.read(vectors.at[5], matrix.reduce(0)))
+            factor, key = lax.rsqrt(squares * (1 / size) + eps) * scale, mixed[1] * shrink
+            o, delta = (gpu.read(vectors.at[i], flat) for i in (3, 4))
+            out[row + t, block(head, size)] = (o * factor * gpu.silu(z)).astype(out.dtype)
 
             @pl.when(t == 0)
             def _() -> None:
-                if not forced:
-                    rec[slot, head] = held
                 _store_conv_inputs(conv.at[slot, gpu.rem(position, TAPS)], newest, head, heads)
 
-            o = gpu.read(vectors.at[3], flat)
-            o *= lax.rsqrt(jnp.sum(o * o) * (1 / size) + eps) * scale
-            out[row + t, block(head, size)] = (o * gpu.silu(z)).astype(out.dtype)
+            if not forced:
+                pl.when(first + t < 0)(lambda: stored.set(held))
+            if logged and not forced:
+                has_place = (first + t >= 0) & (first + t < gdn_log.CAPACITY)
+                pl.when(has_place)(lambda: gdn_log.write(log, first + t, key, delta, decay))
             for ref in updates:
-                vectors[2] = delta
-                operands = (
-                    gpu.read(vectors.at[1], flat) * shrink,
-                    gpu.read(vectors.at[2], flat),
-                )
-                for i, value in enumerate((*operands, gpu.filled((size,), 1, flat) * decay)):
+                for i, value in enumerate((key, delta, gpu.filled((size,), 1, flat) * decay)):
                     ref[head, row + t, block(i, size)] = value
             return held, [window[1:] for window in windows], fetched
 
-        @pl.when(count > 0)
-        def _() -> None:
-            held = gpu.read(rec.at[slot, head], matrix)
+        def run() -> None:
+            # Every load is on its way before the first is needed.
+            entries = gdn_log.load(log) if logged else []
+            held, first = gpu.read(stored, matrix), jnp.int32(-1)
             ages = [gpu.rem(position + age, TAPS) for age in range(1, TAPS)]
             windows = [[gpu.read(conv.at[slot, age, s], flat) for age in ages] for s in sources]
-            held, *_ = lax.fori_loop(0, count, token, (held, windows, fetch(0)))
+            fetched = None if early else fetch(0)
+            if logged:
+                held, length = gdn_log.replay(held, entries, staged, backend)
+                if not forced:
+                    first = jnp.where(length + count > gdn_log.CAPACITY, first, length)
+            if early:
+                gpu.await_previous_kernel(backend)
+            start = (held, windows, fetched or fetch(0))
+            held, *_ = lax.fori_loop(0, count, functools.partial(token, first), start)
             if forced:
-                rec[slot, head] = held
+                stored[...] = held
+            if logged:
+                gdn_log.set_length(log, first + 1)
+
+        # Neither is ever negative. Asking keeps their loads beside that of the count.
+        live = jnp.minimum(count - 1, slot | position) >= 0
+        lax.cond(live, run, lambda: gpu.await_previous_kernel(backend) if early else None)
 
     conv, rec = jax.new_ref(state.conv), jax.new_ref(state.rec)
     shapes = [jax.ShapeDtypeStruct((rows, heads.value * size), projected.dtype)]
@@ -198,11 +255,12 @@ def _step_kernel(
         shapes.append(jax.ShapeDtypeStruct((heads.value, rows, 3 * size), jnp.float32))
     out, *updates = gpu.launch(
         gdn_step,
-        meta.backend,
+        backend,
         shapes,
         {"row": rows, "head": heads.value},
-        {"vectors": gpu.plain((4, size))},
-    )(run_lengths(meta), meta.slot, meta.position, projected, weights, conv, rec)
+        {"vectors": gpu.plain((6, size)), "staged": gpu.plain((gdn_log.ROWS, size))},
+        auto_barriers=False,
+    )(ahead or _runs(meta), projected, weights, conv, rec)
     return out, RecurrentState(jax.freeze(conv), jax.freeze(rec)), *updates
 
 
@@ -213,22 +271,21 @@ def _commit_kernel(
     meta: VerifyMetadata,
     heads: Heads,
 ) -> RecurrentState:
-    """Repeats the step's two operations on the matrix, with the operands that the step had."""
+    """Drafts that the log holds only add to its length.
+
+    Of a run that overflowed it, the step left the log empty. Then this repeats the step's two
+    operations on the matrix, with the operands that the step had.
+    """
     rows, size = len(projected), heads.size
-    flat, matrix = gpu.flat_layout(size), gpu.row_layout(lanes=8)
+    flat, matrix = gpu.flat_layout(size), gdn_log.matrix_layout()
+    logged = gdn_log.has_log(state.rec)
 
     def gdn_commit(
-        counts: Ref,
-        slots: Ref,
-        positions: Ref,
-        projected: Ref,
-        updates: tuple[Ref, ...],
-        conv: Ref,
-        rec: Ref,
+        runs: tuple[Ref, Ref, Ref], projected: Ref, updates: tuple[Ref, ...], conv: Ref, rec: Ref
     ) -> None:
         gpu.await_previous_kernel(meta.backend)
         row, head = lax.axis_index("row"), lax.axis_index("head")
-        count, slot, position = counts[row], slots[row], positions[row]
+        count, slot, position = (ref[row] for ref in runs)
 
         def fetch(t: Any) -> list[jax.Array]:
             mine = updates[0].at[head, row + jnp.minimum(t, count - 1)]
@@ -240,9 +297,18 @@ def _commit_kernel(
             fetched = fetch(t + 1)
             return add_outer(apply_decay(held, decay), delta, k), fetched
 
+        def replay() -> None:
+            stored = gdn_log.matrix_of(rec, slot, head)
+            stored[...] = lax.fori_loop(1, count, token, (gpu.read(stored, matrix), fetch(1)))[0]
+
+        def lengthen() -> None:
+            log = gdn_log.log_of(rec, slot, head)
+            length = gdn_log.length(log)
+            portable.barrier(meta.backend)
+            gdn_log.set_length(log, length + count - 1)
+
         @pl.when(count > 1)
         def _() -> None:
-            held = gpu.read(rec.at[slot, head], matrix) if updates else None
             newest = [jnp.maximum(count - age, 0) for age in range(1, TAPS + 1)]
             inputs = [
                 [
@@ -251,8 +317,10 @@ def _commit_kernel(
                 ]
                 for t in newest
             ]
-            if updates:
-                rec[slot, head] = lax.fori_loop(1, count, token, (held, fetch(1)))[0]
+            if updates and logged:
+                lax.cond(count - 1 > gdn_log.CAPACITY, replay, lengthen)
+            elif updates:
+                replay()
             for t, values in zip(newest, inputs, strict=True):
                 _store_conv_inputs(conv.at[slot, gpu.rem(position + t, TAPS)], values, head, heads)
 
@@ -262,5 +330,5 @@ def _commit_kernel(
         meta.backend,
         (),
         {"row": rows, "head": heads.value},
-    )(meta.count, meta.slot, meta.position, projected, updates, conv, rec)
+    )(_runs(meta), projected, updates, conv, rec)
     return RecurrentState(jax.freeze(conv), jax.freeze(rec))

@@ -59,7 +59,8 @@ def launch(
 def await_previous_kernel(backend: Backend) -> None:
     """Programmatic dependent launch: waits for the kernel before, and lets the next one start.
 
-    Kernels overlap, so until this call one may read weights and must touch nothing else.
+    Kernels overlap, so until this call one may read weights and must touch nothing else,
+    unless its caller has made sure that it is older than the kernel before (`gdn_step.look_ahead`).
     Portable kernels do not overlap.
     """
     if backend.hopper and not backend.interpret:

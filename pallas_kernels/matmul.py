@@ -109,6 +109,12 @@ def _dense_dot(x: jax.Array, weight: jax.Array) -> jax.Array:
     return lax.optimization_barrier(product).T
 
 
+def projects_in_kernels(weight: Matrix, backend: Backend) -> bool:
+    """Whether `project` leaves no product to XLA."""
+    parts = weight.parts if isinstance(weight, Joined) else (weight,)
+    return all(_has_kernel(part, backend) for part in parts)
+
+
 def _has_kernel(weight: Matrix, backend: Backend, gated: bool = False) -> bool:
     if is_packed(weight):  # `prepare` has chosen.
         return isinstance(weight, Tiled)

@@ -8,7 +8,7 @@ from typing import Any
 
 from kapitsa_jax.errors import StartupError
 from kapitsa_jax.interface.options import MAX_IMAGE_TOKENS, MOST_SEQUENCES, ModelOptions
-from kapitsa_jax.models import costs, snapshots
+from kapitsa_jax.models import costs, logs, snapshots
 from kapitsa_jax.models.config import Config
 from kapitsa_jax.models.drafters import draft_head
 from kapitsa_jax.models.drafters.mtp import Mtp
@@ -123,7 +123,7 @@ class Budget:
 
     @functools.cached_property
     def snapshot_pages(self) -> int:
-        return snapshots.snapshot_pages(self._one_state)
+        return snapshots.snapshot_pages(self.config, self._one_state)
 
     @property
     def cycle_rows(self) -> int:
@@ -225,7 +225,10 @@ class Budget:
 
     @functools.cached_property
     def _one_state(self) -> State:
-        return state_shapes(self.config, self.packing.backend, self.packing.dtype, 1, 1)
+        config, backend = self.config, self.packing.backend
+        return logs.with_logs(
+            config, backend, state_shapes(config, backend, self.packing.dtype, 1, 1)
+        )
 
     def _working_bytes(self) -> int:
         config, params, sizes = self.config, self.params, self.sizes

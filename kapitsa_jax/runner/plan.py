@@ -8,7 +8,7 @@ from kapitsa_jax.errors import StartupError
 from kapitsa_jax.interface.costs import Costs
 from kapitsa_jax.interface.device import Capacity
 from kapitsa_jax.interface.options import KV_CACHE_DTYPES, QUANTIZATIONS, ModelOptions
-from kapitsa_jax.models import costs, shards, snapshots
+from kapitsa_jax.models import costs, logs, shards, snapshots
 from kapitsa_jax.models.config import Config
 from kapitsa_jax.models.drafters.dflash import DFlash
 from kapitsa_jax.models.drafters.loading import DrafterSource
@@ -101,6 +101,7 @@ class RunnerPlan:
         """Shapes. The rows after the slots take checkpoints on their way to the pool."""
         rows = self.slots + self.capacity.step_checkpoints
         state = state_shapes(self.config, self.backend, self.dtype, self.capacity.pages, rows)
+        state = logs.with_logs(self.config, self.backend, state)
         if drafter := self.config.drafter:
             context = self.table_shape[1] * GRID
             draft = draft_shapes(drafter, self.backend, self.dtype, self.slots, context)
@@ -113,7 +114,7 @@ class RunnerPlan:
         return Costs(
             weight_bytes=used + size_of(head_of(self.params)),
             kv_bytes_per_token=snapshots.page_bytes(self.state) // GRID,
-            state_bytes=snapshots.snapshot_bytes(self.state),
+            state_bytes=snapshots.snapshot_bytes(self.config, self.state),
             flops_per_token=costs.flops_per_token(self.config, self.params),
             unchosen_bytes=size_of(self.params.mixers) - used,
             chosen_share=costs.chosen_share(self.config),

@@ -277,15 +277,9 @@ def lower_programs(plan: RunnerPlan, start: Start) -> None:
     add("adjust", adjust, sampler_state, ints(), ints(config.vocab_size), bias, donate="state")
     add("patch", page_table.patch, table, ints(page_table.PATCH_ENTRIES, 3), donate="table")
     if capacity.snapshot_pages:
-        add("save", snapshots.save, state, ints(), ints(capacity.snapshot_pages), donate="state")
-        add(
-            "restore",
-            snapshots.restore,
-            state,
-            ints(),
-            ints(capacity.snapshot_pages),
-            donate="state",
-        )
+        moving = (state, ints(), ints(capacity.snapshot_pages))
+        add("save", snapshots.save, config, backend, *moving, donate="state")
+        add("restore", snapshots.restore, config, *moving, donate="state")
     if config.drafter:
         _add_cycle(plan, sampler_state, add)
     if plan.tower:

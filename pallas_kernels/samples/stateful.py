@@ -18,6 +18,7 @@ from pallas_kernels import (
     fp8_cache,
     full_attention,
     gdn,
+    gdn_log,
     gdn_scan,
     gdn_step,
     mamba,
@@ -105,10 +106,10 @@ def forced(backend: Backend, height: int = 24) -> ForcedMetadata:
 
 
 def cut(meta: VerifyMetadata) -> VerifyMetadata:
-    """Accepts 1, 0 and 6 drafts, or all that is forced."""
+    """Accepts 1, 0 and 9 drafts, or all that is forced."""
     if isinstance(meta, ForcedMetadata):
         return meta
-    return meta.replace(count=_padded(len(meta.slot), 2, 0, 0, 1, 7))
+    return meta.replace(count=_padded(len(meta.slot), 2, 0, 0, 1, 10))
 
 
 def sequences(backend: Backend, count: int = 3) -> ring.RingMetadata:
@@ -191,6 +192,37 @@ def gdn_inputs(
     return activations(0, *extent(meta), columns) + normal(6, columns), weights, state
 
 
+def with_logs(rec: jax.Array, heads: gdn.Heads, backend: Backend) -> jax.Array:
+    """Logs of which the first is full. A back end that keeps none gets their updates taken in."""
+    shape = (len(rec), heads.value, gdn_log.CAPACITY)
+    keys, deltas = (normal(i, *shape, heads.size, dtype=jnp.float32, scale=0.1) for i in (8, 9))
+    decays = jnp.asarray(np.random.default_rng(10).uniform(0.5, 1, shape), jnp.float32)
+    lengths = np.array([gdn_log.CAPACITY, 2, 0, np.nan], np.float32)[:, None, None]
+    used = np.arange(gdn_log.CAPACITY) < lengths
+    if not backend.has_kernel(gdn.op(heads)):
+        for i in range(gdn_log.CAPACITY):
+            added = deltas[:, :, i, :, None] * keys[:, :, i, None]
+            rec = jnp.where(used[..., i, None, None], rec * decays[..., i, None, None] + added, rec)
+        return rec
+    header = jnp.full((*shape[:2], 1, heads.size), jnp.nan).at[..., 0].set(lengths)
+    header = header.at[..., 0, 1 : 1 + gdn_log.CAPACITY].set(jnp.where(used, decays, jnp.nan))
+    vectors = (jnp.where(used[..., None], each, jnp.nan) for each in (keys, deltas))
+    return jnp.concatenate([rec, header, *vectors], axis=2)
+
+
+def with_stale_logs(rec: jax.Array, heads: gdn.Heads, backend: Backend) -> jax.Array:
+    """Logs that earlier sequences left, which a prefill must empty."""
+    extra = gdn_log.ROWS * backend.has_kernel(gdn.op(heads))
+    return jnp.pad(rec, ((0, 0), (0, 0), (0, extra), (0, 0)), constant_values=1)
+
+
+def flushed(rec: jax.Array, slots: tuple[int, ...], backend: Backend) -> jax.Array:
+    """Those slots' matrices, as snapshots would have them."""
+    for slot in slots if gdn_log.has_log(rec) else ():
+        rec = gdn_log.flush(rec, jnp.int32(slot), backend)
+    return rec[ints(*slots), :, : rec.shape[-1]]
+
+
 def convolve(meta: PrefillMetadata, heads: gdn.Heads, columns: int) -> Any:
     projected, weights, state = gdn_inputs(meta, heads, columns)
     mixed, conv = convolution.convolve(projected, weights.taps, state.conv, meta, heads.key)
@@ -205,17 +237,22 @@ def scan(meta: PrefillMetadata, heads: gdn.Heads, columns: int) -> Any:
     x[:, : 2 * heads.key] /= np.linalg.norm(x[:, : 2 * heads.key], axis=2, keepdims=True)
     mixed = _with_dead_rows(jnp.asarray(x, BF16), len(projected))
     beta, g = gdn_scan.chunk_gates(projected, weights, meta, heads)
-    out, rec = gdn_scan.scan(mixed, beta, g, state.rec, meta, heads)
-    return out[: 3 * GRID], rec[ints(0, 1, 3)]
+    rec = with_stale_logs(state.rec, heads, meta.backend)
+    out, rec = gdn_scan.scan(mixed, beta, g, rec, meta, heads)
+    return out[: 3 * GRID], flushed(rec, (0, 1, 3), meta.backend)
 
 
 def recur(meta: DecodeMetadata, heads: gdn.Heads, columns: int) -> Any:
     """A decode step, and the commit of one that verifies."""
     projected, weights, state = gdn_inputs(meta, heads, columns)
-    out, state = gdn_step.step(projected, weights, state, meta, heads, 1e-6)
+    state = state.replace(rec=with_logs(state.rec, heads, meta.backend))
+    projected, state, ahead = gdn_step.look_ahead(projected, state, meta)
+    if ahead:  # In place of the projection, a kernel that changes nothing: that log is empty.
+        state = state.replace(rec=gdn_log.flush(state.rec, jnp.int32(2), meta.backend))
+    out, state = gdn_step.step(projected, weights, state, meta, heads, 1e-6, ahead)
     if isinstance(meta, VerifyMetadata):
         state = gdn_step.commit(state.pending, weights, state.state, cut(meta), heads, 1e-6)
-    return out[: extent(meta)[1]], state.conv[:3], state.rec[:3]
+    return out[: extent(meta)[1]], state.conv[:3], flushed(state.rec, (0, 1, 2), meta.backend)
 
 
 def mamba_inputs(

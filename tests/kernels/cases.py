@@ -210,8 +210,9 @@ def scan(backend):
     x = projected[:, : GDN.mixed * GDN.size].reshape(-1, GDN.mixed, GDN.size)
     mixed = convolution.mix([x] * TAPS, weights.taps, GDN.key).astype(BF16)
     beta, g = gdn_scan.chunk_gates(projected, weights, meta, GDN)
-    out, rec = gdn_scan.scan(mixed, beta, g, state.rec, meta, GDN)
-    return out[: 3 * GRID], rec[ints(0, 1, 3)]
+    rec = stateful.with_stale_logs(state.rec, GDN, backend)
+    out, rec = gdn_scan.scan(mixed, beta, g, rec, meta, GDN)
+    return out[: 3 * GRID], stateful.flushed(rec, (0, 1, 3), backend)
 
 
 @case(decode=())

@@ -41,8 +41,11 @@ def test_recurrent_state_passes_through_pages_of_bytes_and_a_saved_snapshot_unch
     pages = 1 + np.arange(chosen.capacity.snapshot_pages)
     keys = np.array(jax.jit(fp8_cache.encode)(rng.normal(size=state.pool.shape[1:]) * 1000))
     full = state.replace(pool=state.pool.at[0].set(keys), fixed=fixed)
-    pool = jax.jit(snapshots.save)(full, 0, pages).pool
-    restored = jax.jit(snapshots.restore)(state.replace(pool=pool), 0, pages)
+    pool = jax.jit(snapshots.save, static_argnums=(0, 1))(
+        chosen.config, chosen.backend, full, 0, pages
+    ).pool
+    restore = jax.jit(snapshots.restore, static_argnums=0)
+    restored = restore(chosen.config, state.replace(pool=pool), 0, pages)
     held = np.asarray(pool).reshape(len(pool), -1)
     leaves, origin = layout.leaves(held[:1], 64, held[pages]), {"model": "tiny-hybrid"}
     Snapshot(np.arange(65), 64, leaves, layout.growing, origin, 0).save(tmp_path / "saved")

@@ -84,7 +84,8 @@ def test_presets_have_the_published_sizes_and_fit_an_h100(preset, kv_kib, rec_mi
     plan = plan_for(preset)
     assert describe_kernels(plan.config, plan.backend) == "Mosaic kernels"
     assert plan.costs.kv_bytes_per_token == kv_kib << 10
-    recs = [state.rec for state in plan.state.fixed if state]
+    states = [layer.mixer.fixed_state(1, plan.dtype) for layer in plan.config.layers]
+    recs = [state.rec for state in states if state]
     assert sum(4 * math.prod(rec.shape[1:]) for rec in recs) == rec_mib * 2**20
     assert plan.capacity.max_context >= 131072
     assert plan.capacity.slots >= 32

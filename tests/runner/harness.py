@@ -13,6 +13,7 @@ import numpy as np
 from kapitsa_jax.engine.core import Engine
 from kapitsa_jax.interface.images import Image
 from kapitsa_jax.interface.options import ModelOptions, TierOptions
+from kapitsa_jax.models import logs
 from kapitsa_jax.models.loading.source import find_source
 from kapitsa_jax.runner.hardware import find_hardware
 from kapitsa_jax.runner.startup import start_device
@@ -219,13 +220,21 @@ def fresh_engine(opened, tiers=None, drafts=0, **limits):
     return engine
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _flushed_row(config, backend, fixed, slot):
+    """From a copy, so that looking at a slot does not empty its logs."""
+    own = jax.tree.map(lambda leaf: leaf[slot][None], fixed)
+    return logs.plain_row(config, logs.flush(config, backend, own, 0), 0)
+
+
 def state_bytes(runner, location):
     """Every leaf of one sequence's state, with its KV in the order of its tokens."""
     pages = np.stack([runner.state.pool[page] for page in location.pages])
     kv = pages.swapaxes(1, 2).reshape(-1, pages.shape[1], pages.shape[3])
     leaves = {"kv": kv[: location.position].tobytes()}
-    for path, leaf in jax.tree.leaves_with_path(runner.state.fixed):
-        row = np.asarray(leaf[location.slot])
+    fixed = runner.state.fixed
+    rows = _flushed_row(runner.plan.config, runner.plan.backend, fixed, location.slot)
+    for (path, _), row in zip(jax.tree.leaves_with_path(fixed), jax.device_get(rows), strict=True):
         assert np.isfinite(row.astype(np.float32)).all()
         leaves[jax.tree_util.keystr(path)] = row.tobytes()
     return leaves

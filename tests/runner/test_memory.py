@@ -107,9 +107,9 @@ def test_an_image_that_no_longer_fits_is_refused_and_never_scaled_further():
 @pytest.mark.parametrize(
     ("hardware", "options", "sizes"),
     [
-        (HOPPER, {}, (21504, 64, 4096, 13, 3, 145495594448)),
-        (HOPPER, {"quantization": None}, (14080, 64, 4096, 13, 3, 146170140112)),
-        (HOPPER, {"device_cache_gib": 1.0}, (221, 64, 4096, 13, 3, 42280195536)),
+        (HOPPER, {}, (21504, 64, 4096, 13, 3, 146377971152)),
+        (HOPPER, {"quantization": None}, (14080, 64, 4096, 13, 3, 147052516816)),
+        (HOPPER, {"device_cache_gib": 1.0}, (221, 64, 4096, 13, 3, 43162572240)),
         (TURING, {}, (26112, 64, 1024, 16, 0, 146031907776)),
     ],
 )

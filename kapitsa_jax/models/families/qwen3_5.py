@@ -14,10 +14,10 @@ from kapitsa_jax.models.loading import fields
 from kapitsa_jax.models.mixers import Attention
 from kapitsa_jax.models.rope import read_rope
 from kapitsa_jax.models.tensor import Tensor
-from pallas_kernels import convolution, gdn, gdn_scan, gdn_step, matmul, matrices, norm
-from pallas_kernels.backend import Op
+from pallas_kernels import convolution, gdn, gdn_log, gdn_scan, gdn_step, matmul, matrices, norm
+from pallas_kernels.backend import Backend, Op
 from pallas_kernels.matrices import Matrix
-from pallas_kernels.metadata import PrefillMetadata, VerifyMetadata
+from pallas_kernels.metadata import DecodeMetadata, PrefillMetadata, VerifyMetadata
 from pallas_kernels.recurrent import TAPS, RecurrentState
 
 
@@ -99,6 +99,17 @@ class GatedDeltaNet:
         rec: Any = jax.ShapeDtypeStruct((rows, heads.value, heads.size, heads.size), jnp.float32)
         return RecurrentState(conv, rec)
 
+    def with_log(self, fixed: RecurrentState, backend: Backend) -> RecurrentState:
+        if not backend.has_kernel(gdn.op(self.heads)):
+            return fixed
+        shape = (*fixed.rec.shape[:2], self.heads.size + gdn_log.ROWS, self.heads.size)
+        return fixed.replace(rec=jax.ShapeDtypeStruct(shape, fixed.rec.dtype))
+
+    def flush(self, fixed: RecurrentState, row: jax.Array, backend: Backend) -> RecurrentState:
+        if not gdn_log.has_log(fixed.rec):
+            return fixed
+        return fixed.replace(rec=gdn_log.flush(fixed.rec, row, backend))
+
     def apply(
         self,
         params: Any,
@@ -108,6 +119,11 @@ class GatedDeltaNet:
         context: Context,
     ) -> tuple[jax.Array, jax.Array | None, RecurrentState]:
         meta, heads, weights = context.meta, self.heads, params["gdn"]
+        ahead = None
+        if isinstance(meta, DecodeMetadata) and matmul.projects_in_kernels(
+            params["in"], meta.backend
+        ):
+            x, fixed, ahead = gdn_step.look_ahead(x, fixed, meta)
         projected = matmul.project(x, params["in"], meta)
         if isinstance(meta, PrefillMetadata):
             mixed, conv = convolution.convolve(projected, weights.taps, fixed.conv, meta, heads.key)
@@ -116,7 +132,7 @@ class GatedDeltaNet:
             out = norm.gated_norm(out, projected, heads.mixed, weights.scale, meta, self.eps)
             fixed = RecurrentState(conv, rec)
         else:
-            out, fixed = gdn_step.step(projected, weights, fixed, meta, heads, self.eps)
+            out, fixed = gdn_step.step(projected, weights, fixed, meta, heads, self.eps, ahead)
         return matmul.project_parts(out, params["out"], meta), pool, fixed
 
     def commit(
