@@ -177,7 +177,8 @@ def open_setup(name, **changes):
         return start_device(source, None, ModelOptions(model=preset, **(sizes | options)))
 
 
-@functools.partial(jax.jit, donate_argnums=0, keep_unused=True)  # So that nothing moves.
+# Under CUDA graphs nothing may move. On several devices, kept arguments would replicate the result.
+@functools.partial(jax.jit, donate_argnums=0, keep_unused=SHARDS == 1)
 def _all_ones(state):
     def fill(leaf):
         word = jnp.dtype(f"uint{8 * leaf.dtype.itemsize}")
