@@ -35,8 +35,12 @@ _SHORT_VOCABULARY = 1024  # Up to this size, selecting a few candidates first sa
 
 
 def op(vocab_size: int) -> Op:
-    needs = {f"a vocabulary that is a multiple of {SPAN}": vocab_size % SPAN == 0}
-    return Op.of("sampler", f"{vocab_size} tokens", mosaic=needs, portable=needs)
+    return Op.of("sampler", f"{vocab_size} tokens", mosaic={}, portable={})
+
+
+def table_size(vocab_size: int) -> int:
+    """Columns of `Tables` that the kernels can read without a copy."""
+    return vocab_size + -vocab_size % SPAN
 
 
 def sample(
@@ -141,7 +145,7 @@ def _field(settings: jax.Array, name: Field) -> jax.Array:
 def _adjust(logits: jax.Array, tables: Tables, rows: Rows) -> jax.Array:
     settings, mask, drafted = rows
     field, slot = functools.partial(_field, settings), settings[:, Field.SLOT]
-    counts, repetition = tables.counts[slot], field(Field.REPETITION)
+    counts, repetition = tables.counts[slot, : logits.shape[1]], field(Field.REPETITION)
     if drafted is not None:
         counts = counts.at[jnp.arange(len(counts))[:, None], drafted].add(2, mode="drop")
     repeated = jnp.where(logits > 0, logits / repetition, logits * repetition)
@@ -149,7 +153,8 @@ def _adjust(logits: jax.Array, tables: Tables, rows: Rows) -> jax.Array:
     penalty = lax.optimization_barrier(penalty)
     penalised = jnp.nan_to_num(jnp.where(counts > 0, repeated, logits) - penalty)
     logits = jnp.where(field(Field.ADJUSTED) & PENALISED, penalised, logits)
-    logits = jnp.where(field(Field.ADJUSTED) & BIASED, logits + tables.bias[slot], logits)
+    bias = tables.bias[slot, : logits.shape[1]]
+    logits = jnp.where(field(Field.ADJUSTED) & BIASED, logits + bias, logits)
     token = jnp.arange(logits.shape[1], dtype=jnp.uint32)
     allowed = (jnp.repeat(mask, 32, axis=1)[:, : len(token)] >> (token & 31)) & 1 > 0
     return jnp.where(allowed, logits, -jnp.inf)

@@ -91,9 +91,10 @@ def likeliest(logits: jax.Array, count: int, meta: Metadata) -> jax.Array:
 
 
 def _in_spans(x: jax.Array, padding: float, width: int = SPAN) -> jax.Array:
-    """Only a vocabulary that fills no block is padded, and so copied."""
-    x = x.reshape(len(x), -1, width)
-    return jnp.pad(x, ((0, 0), (0, max(_HEIGHT - x.shape[1], 0)), (0, 0)), constant_values=padding)
+    """Only a vocabulary that ends inside a span, or fills no block, is padded and so copied."""
+    spans = max(pl.cdiv(x.shape[1], width), _HEIGHT)
+    x = jnp.pad(x, ((0, 0), (0, spans * width - x.shape[1])), constant_values=padding)
+    return x.reshape(len(x), spans, width)
 
 
 def _survey(logits: jax.Array, given: _Given | None, meta: Metadata) -> _Spans:

@@ -42,7 +42,7 @@ class Rows(NamedTuple):
 
 
 class Tables(NamedTuple):
-    """Each is [slots, vocabulary]."""
+    """Each is [slots, vocabulary or more]."""
 
     counts: jax.Array  # int32: twice the times generated, plus 1 if prompted.
     bias: jax.Array  # float32

@@ -273,8 +273,8 @@ def lower_programs(plan: RunnerPlan, start: Start) -> None:
         mask = mask_shape(plan, rows)
         for lean in sampler.variants(config.vocab_size, backend):
             add(("sample", rows, lean), sample, config, backend, lean, *given, mask, donate="state")
-    bias = jax.ShapeDtypeStruct((config.vocab_size,), jnp.float32)
-    add("adjust", adjust, sampler_state, ints(), ints(config.vocab_size), bias, donate="state")
+    bias = jax.ShapeDtypeStruct(sampler_state.bias.shape[1:], jnp.float32)
+    add("adjust", adjust, sampler_state, ints(), ints(*bias.shape), bias, donate="state")
     add("patch", page_table.patch, table, ints(page_table.PATCH_ENTRIES, 3), donate="table")
     if capacity.snapshot_pages:
         moving = (state, ints(), ints(capacity.snapshot_pages))

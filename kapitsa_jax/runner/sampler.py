@@ -21,7 +21,7 @@ class SamplerState(struct.PyTreeNode):
 
 
 def initial_state(slots: int, vocab_size: int) -> SamplerState:
-    shape = (slots, vocab_size)
+    shape = (slots, ops.table_size(vocab_size))
     return SamplerState(
         jnp.zeros(slots, jnp.int32), jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32)
     )
@@ -65,9 +65,10 @@ def adjustments(
     sampling: Sampling, prompt: Tokens, generated: Tokens, vocab_size: int
 ) -> tuple[npt.NDArray[np.int32], npt.NDArray[np.float32]]:
     """A slot's rows of `counts` and `bias`."""
-    counts = 2 * np.bincount(generated, minlength=vocab_size).astype(np.int32)
+    size = ops.table_size(vocab_size)
+    counts = 2 * np.bincount(generated, minlength=size).astype(np.int32)
     counts[prompt] |= 1
-    bias = np.zeros(vocab_size, np.float32)
+    bias = np.zeros(size, np.float32)
     for token, value in sampling.logit_bias:
         bias[token] = value
     return counts, bias

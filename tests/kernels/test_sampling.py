@@ -63,7 +63,9 @@ def inputs(seed, vocab):
     shares = np.resize([1, 0.5, 1, 5 / vocab], (ROWS, 1))
     allowed = random.random(logits.shape) < shares
     allowed[:, -1] = True
-    mask = np.packbits(allowed, axis=1, bitorder="little").view(np.uint32)
+    mask = np.packbits(np.pad(allowed, ((0, 0), (0, -vocab % 32))), axis=1, bitorder="little").view(
+        np.uint32
+    )
     drafted = np.argsort(-logits, axis=1)[:, [0, 1, 0, 2]].astype(np.int32)
     drafted[np.arange(4) >= np.arange(ROWS)[:, None] % 5] = vocab
     state = sampler.SamplerState(np.zeros(ROWS, np.int32), counts, bias)
@@ -74,7 +76,7 @@ def logprobs(out):
     return np.asarray(out)[:, 1].view(np.float32)
 
 
-@pytest.mark.parametrize("vocab", [VOCAB, 512])
+@pytest.mark.parametrize("vocab", [VOCAB, 512, VOCAB - 91])
 def test_tokens_are_those_of_the_xla_form(backend, vocab):
     for seed in range(2 if THOROUGH else 1):
         *given, drafted = inputs(seed, vocab)

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from kapitsa_jax.interface.requests import Sampling
 from kapitsa_jax.runner import sampler
-from pallas_kernels.backend import Backend
+from pallas_kernels.backend import Backend, Kernels
 from pallas_kernels.metadata import Metadata
 from pallas_kernels.reductions import exact_sum, first_ids, top_cut, top_k_ids, within
-from pallas_kernels.sampling import _choose_among_all
+from pallas_kernels.sampling import _choose_among_all, op
 from pallas_kernels.sampling_settings import FEW, Field
 
 VOCAB, ROWS = 3001, 64
@@ -105,7 +105,7 @@ def test_a_small_top_k_gives_the_token_of_the_general_way(seed, step):
     given = np.stack([sampler.encode(each) for each in samplings])
     given[:, Field.POSITION] = 1
     state, mask = sampler.initial_state(1, VOCAB), np.full((rows, 94), 0xFFFFFFFF, np.uint32)
-    meta = Metadata(jnp.array([rows]), Backend.mosaic())  # XLA, for such a vocabulary.
+    meta = Metadata(jnp.array([rows]), Backend(kernels=(Kernels.MOSAIC,), rejected=(op(VOCAB),)))
     _, out = sample(logits, state, given, mask, meta, False)
     scaled = logits - logits.max(axis=1, keepdims=True)
     alone = [among_all(scaled[[i]], given[[i]], np.ones((1, 1), bool)).item() for i in range(rows)]
