@@ -21,7 +21,7 @@ from kapitsa_jax.runner import capture, cuda
 
 _ASYNC_DISPATCH = "PJRT_GPU_ENABLE_ASYNC_DISPATCH"
 _TRIES = 3
-_SLACK = 1 << 20  # XLA may take a few bytes from the same free block before the temporaries.
+_SLACK = 8 << 20  # For the tables of tuples, which XLA keeps in and beside the temporaries.
 
 
 def choose_dispatch(wanted: bool) -> bool:
