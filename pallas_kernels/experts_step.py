@@ -1,12 +1,13 @@
 """The experts of a decode step, in two kernels and with no sorting.
 
-A thread block has one choice of one row, and a tile of that expert's matrix. The first row to
-choose an expert streams it once for all rows, which costs no more than for one; later blocks leave.
+A thread block streams a tile of one expert's matrix for all rows, which costs no more than for one.
+In a small step it is given one choice of one row, and leaves if an earlier row chose that expert
+too. In a large step it is given an expert, and leaves if no row chose it.
 """
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -76,19 +77,41 @@ def _buffers(rows: int, stack: Operand, tiles: _Tiles, backend: Backend) -> tupl
     )
 
 
-def _if_first(live: jax.Array, experts: Ref, run: Callable[[jax.Array, jax.Array], None]) -> None:
-    """Calls `run(expert, takers)` if no earlier row chose this block's expert."""
-    row, choice = lax.axis_index("row"), lax.axis_index("choice")
-    expert = experts[choice, row]
-    routed = _routed_rows(experts, expert, live)
-    pl.when(routed.min() == row * experts.shape[0] + choice)(lambda: run(expert, routed))
+def _grid(routes: Routes, stack: Operand, tiles: _Tiles) -> dict[str, int]:
+    (per_token, rows), (count, n, _) = routes.experts.shape, stack.shape
+    who = {"expert": count} if rows * per_token >= 2 * count else {"row": rows, "choice": per_token}
+    return who | {"tile": n // tiles.height}
+
+
+def _may_run(grid: Mapping[str, int], live: jax.Array) -> jax.Array:
+    """Whether this block has to look at the routes. Some block always has."""
+    return lax.axis_index("row") < jnp.maximum(live, 1) if "row" in grid else live >= 0
+
+
+def _if_needed(
+    grid: Mapping[str, int],
+    live: jax.Array,
+    experts: Ref,
+    run: Callable[[jax.Array, jax.Array], None],
+) -> None:
+    """Calls `run(expert, takers)` in one block for each expert that was chosen."""
+    if "expert" in grid:
+        expert = lax.axis_index("expert")
+        routed = _routed_rows(experts, expert, live)
+        needed = routed.min() != _NOBODY
+    else:
+        row, choice = lax.axis_index("row"), lax.axis_index("choice")
+        expert = experts[choice, row]
+        routed = _routed_rows(experts, expert, live)
+        needed = routed.min() == row * experts.shape[0] + choice
+    pl.when(needed)(lambda: run(expert, routed))
 
 
 def up(
     x: jax.Array, routes: Routes, stack: Operand, meta: Metadata, epilogue: Epilogue
 ) -> jax.Array:
     """[rows, width] gives [experts, rows, inner], valid for the experts that some row took."""
-    rows, (count, n, _) = len(x), stack.shape
+    rows, count = len(x), stack.shape[0]
     tiles = _tiles(rows, 2 * GROUP if epilogue is Epilogue.GATED else GROUP, stack, meta.backend)
 
     def experts_up(
@@ -105,12 +128,12 @@ def up(
             total = finish_rows(total, epilogue)
             send(meta.backend, total, staged, lambda: out.at[expert, :, block(tile, GROUP)])
 
-        @pl.when(lax.axis_index("row") < jnp.maximum(alive, 1))
+        @pl.when(_may_run(grid, alive))
         def _() -> None:
             gpu.await_previous_kernel(meta.backend)
-            _if_first(alive, experts, run)
+            _if_needed(grid, alive, experts, run)
 
-    grid = {"row": rows, "choice": len(routes.experts), "tile": n // tiles.height}
+    grid = _grid(routes, stack, tiles)
     out = jax.ShapeDtypeStruct((count, rows, grid["tile"] * GROUP), x.dtype)
     scratch = {
         "buffers": _buffers(rows, stack, tiles, meta.backend),
@@ -161,9 +184,9 @@ def down(inner: jax.Array, routes: Routes, stack: Operand, meta: Metadata) -> ja
 
         # A kernel must not end before the one that it follows.
         pl.when(alive == 0)(lambda: gpu.await_previous_kernel(meta.backend))
-        pl.when(lax.axis_index("row") < alive)(lambda: _if_first(alive, experts, run))
+        pl.when(_may_run(grid, alive))(lambda: _if_needed(grid, alive, experts, run))
 
-    grid = {"row": rows, "choice": per_token, "tile": width // tiles.height}
+    grid = _grid(routes, stack, tiles)
     out = jax.ShapeDtypeStruct((rows, per_token, width), inner.dtype)
     scratch = {"buffers": _buffers(rows, stack, tiles, meta.backend)}
     kernel = gpu.launch(
