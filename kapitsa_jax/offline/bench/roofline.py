@@ -47,8 +47,8 @@ class Roofline:
         rate = sum(last - first for first, last in spans) / (end - start)
         mean_context = context + sum(first + last for first, last in spans) / (2 * batch)
         costs = self.costs
-        # A step reads the weights once, and reads and writes each recurrent state.
-        own_bytes = mean_context * costs.kv_bytes_per_token + 2 * costs.state_bytes
+        # A step must read each recurrent state, but need not write it.
+        own_bytes = mean_context * costs.kv_bytes_per_token + costs.state_bytes
         result = Result(section, work, rate, "tok/s", details={"step_ms": batch / rate * 1e3})
         token_bytes = costs.step_weight_bytes(batch) / batch + own_bytes
         return self._with_share(result, rate * token_bytes, "memory")
