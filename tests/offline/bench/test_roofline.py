@@ -21,7 +21,7 @@ def test_decode_counts_only_the_time_when_all_sequences_run():
     early, late = [0, 3, 6, 10, 10.5, 11], [10, 10.5, 11, 11.1, 11.2]
     result = ROOFLINE.decode("batch", 100, [early, late])
     assert (result.value, result.details["step_ms"]) == (4, 500)
-    step_bytes = 1000 + 2 * (105 + 102) + 2 * 2 * 50
+    step_bytes = 1000 + 2 * (105 + 102) + 2 * 50
     assert result.share == pytest.approx(2 * step_bytes / 10_000)
 
 
