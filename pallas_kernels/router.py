@@ -102,8 +102,7 @@ def _rank(score: jax.Array) -> jax.Array:
 
 def _best(rank: jax.Array, column: jax.Array) -> jax.Array:
     """The first column of each row's highest rank."""
-    # Mosaic takes a warp's maximum in one step, and its minimum in five.
-    return 0 - jnp.where(rank == per_row(rank.max(axis=1), rank), 0 - column, _NEVER).max(axis=1)
+    return jnp.where(rank == per_row(rank.max(axis=1), rank), column, 2**31 - 1).min(axis=1)
 
 
 def _at(values: jax.Array, column: jax.Array, index: jax.Array) -> jax.Array:
