@@ -96,7 +96,8 @@ def _if_needed(
 ) -> None:
     """Calls `run(expert, takers)` in one block for each expert that was chosen."""
     if "expert" in grid:
-        expert = lax.axis_index("expert")
+        # The shared experts are numbered last. They have the most rows to store, so they go first.
+        expert = grid["expert"] - 1 - lax.axis_index("expert")
         routed = _routed_rows(experts, expert, live)
         needed = routed.min() != _NOBODY
     else:
