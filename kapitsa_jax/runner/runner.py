@@ -174,9 +174,6 @@ class Runner:
             given = (self._sampler.last, self._decode_inputs(riders, size), *given)
         program = self.programs["mixed" if riders else "prefill", rows]
         self.state, last_hidden, hidden = program(self.params, self.state, *given)
-        for row, pages in saves:
-            self._move("save", row, pages)
-
         samples = [
             _SampleRow(span.slot, span.start + len(span.tokens), span.forced, span.mask)
             if span.sample
@@ -188,6 +185,8 @@ class Runner:
         ]
         scores = self._score(spans, offsets, hidden)
         awaited, read = self._sample(last_hidden, samples)
+        for row, pages in saves:  # After the sampler, so that no first token waits for them.
+            self._move("save", row, pages)
         return _Step(awaited, lambda: list(map(Result, read(), scores() + [()] * len(riders))))
 
     def encode(self, cells: Cells, rows: Tokens) -> Encoding:
