@@ -73,7 +73,8 @@ class Replay:
             copied = ((at[0], given) for own, at, given in each if own is not None)
             cuda.driver(0).launch(self.graph, copied)
         else:
-            self.misses += 1
+            # For good, since a later array at the old address may still be on its way there.
+            self.graph, self.misses = None, self.misses + 1
             state, *outputs = self._program((state, *self._outputs), params, *inputs)
             self._outputs = tuple(outputs)
         return state, *(self._copy(self._outputs) if self._copy else self._outputs)

@@ -325,9 +325,11 @@ def test_a_step_whose_state_has_moved_gives_the_same_bits(opened, sampling, cold
         pytest.skip("only steps that are all GPU kernels have graphs")
     for replay in runner.replays.values():
         monkeypatch.setattr(replay, "misses", 0)
+        monkeypatch.setattr(replay, "graph", replay.graph)
     monkeypatch.setattr(runner, "state", jax.tree.map(jnp.copy, runner.state))
     assert watch(fresh_engine(opened), request(sampling=sampling)).differences(cold) == []
-    assert any(replay.misses for replay in runner.replays.values())
+    missed = [replay for replay in runner.replays.values() if replay.misses]
+    assert missed and not any(replay.graph for replay in missed)
 
 
 def test_with_a_plain_matmul_the_suite_fails(monkeypatch):

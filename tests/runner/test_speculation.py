@@ -48,6 +48,11 @@ def plain_reply(setup, sampling):
     return reply_of(fresh_engine(open_setup(setup)).run([asked])[asked.id])
 
 
+@functools.partial(jax.jit, donate_argnums=0, keep_unused=True)
+def _in_place(old, new):
+    return old.at[:].set(new)
+
+
 def scripted(runner, prompt, reply, lengths):
     """Whoever runs `prompt` gets drafts that are right for each of `lengths` in turn."""
     truth, lengths = np.array([*prompt, *(t.id for t in reply), *[0] * 16]), iter(lengths)
@@ -59,7 +64,7 @@ def scripted(runner, prompt, reply, lengths):
                 row[end + 1 : end + 16] = truth[end + 1 : end + 16]
                 # Those after the wrong one are right again, and must not be accepted for that.
                 row[end + 1 : end + 16][next(lengths) :][:1] ^= 1
-        return state.replace(history=jax.device_put(history))
+        return state.replace(history=_in_place(state.history, history))
 
     return watching_drafts(runner, overwrite)
 
