@@ -50,11 +50,13 @@ class Stream:
     def same_as(self, other: "Stream") -> bool:
         return (self.ids, self.logprobs) == (other.ids, other.logprobs)
 
-    def take(self, event: dict[str, Any]) -> None:
+    def take(self, line: bytes) -> None:
+        # Not after parsing, which takes milliseconds for the event that echoes a long prompt.
+        arrived, event = time.perf_counter(), _checked(json.loads(line.removeprefix(b"data: ")))
         self.usage = event.get("usage") or self.usage
         for choice in event["choices"]:
             ids, logprobs = choice.get("token_ids", ()), choice.get("logprobs") or {}
-            self.arrivals += [time.perf_counter()] * len(ids)
+            self.arrivals += [arrived] * len(ids)
             self.ids += ids
             self.logprobs += logprobs.get("token_logprobs", ())
             self.logprobs += [token["logprob"] for token in logprobs.get("content") or ()]
@@ -114,7 +116,7 @@ class Client:
                 _checked(await response.json())
             async for line in response.content:
                 if line.startswith(b"data: {"):
-                    stream.take(_checked(json.loads(line.removeprefix(b"data: "))))
+                    stream.take(line)
                     if enough():
                         response.close()
                         break
