@@ -12,7 +12,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels import GRID, attention_decode, attention_prefill, fp8_cache, gpu
+from pallas_kernels import (
+    GRID,
+    attention_decode,
+    attention_inputs,
+    attention_prefill,
+    fp8_cache,
+    gpu,
+)
 from pallas_kernels.attention_heads import Heads
 from pallas_kernels.backend import Op
 from pallas_kernels.metadata import (
@@ -44,6 +51,9 @@ def attend(
     rotated: [rows, (query + kv) * size]. projected: [rows, any]. plane: int32[1].
     Returns [rows, query * size] and the pool.
     """
+    if meta.backend.has_kernel(op(heads)) and attention_inputs.suits(meta, pool, heads):
+        assert isinstance(meta, DecodeMetadata)
+        return attention_decode.store_and_attend(rotated, projected, pool, plane, meta, heads)
     keys = rotated[:, heads.query * heads.size :]
     values = projected[:, (heads.query + heads.kv) * heads.size : heads.gate * heads.size]
     pool = write_rows(pool, jnp.concatenate([keys, values], axis=1), plane, meta)

@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import GRID, arch, gpu, kv_loaders
+from pallas_kernels import GRID, arch, attention_inputs, gpu, kv_loaders
 from pallas_kernels.attention_heads import Heads
 from pallas_kernels.gpu import WGMMA, Ref, block
 from pallas_kernels.metadata import DecodeMetadata, VerifyMetadata, run_lengths
@@ -31,8 +31,26 @@ def attend(
 ) -> jax.Array:
     tokens = max(RUN_COLUMNS // heads.group, 1) if isinstance(meta, VerifyMetadata) else 1
     counts, places = _teams(meta, tokens)
-    sums, weights = _decode_kernel(rotated, pool, plane, counts, tokens, meta, heads)
+    queries = rotated[:, : heads.query * heads.size].reshape(len(rotated), heads.kv, -1, heads.size)
+    queries = jnp.concatenate([jnp.roll(queries, -token, 0) for token in range(tokens)], axis=2)
+    queries = jnp.pad(queries, ((0, 0), (0, 0), (0, -tokens * heads.group % 8), (0, 0)))
+    sums, weights = _decode_kernel(queries, pool, plane, counts, meta, heads)
     return _combine_kernel(sums, weights, projected, places, meta, heads)
+
+
+def store_and_attend(
+    rotated: jax.Array,
+    projected: jax.Array,
+    pool: jax.Array,
+    plane: jax.Array,
+    meta: DecodeMetadata,
+    heads: Heads,
+) -> tuple[jax.Array, jax.Array]:
+    """As `attention.attend`, for a step that `attention_inputs.suits`."""
+    counts = run_lengths(meta)
+    queries, pool = attention_inputs.prepare(rotated, projected, pool, plane, counts, meta, heads)
+    sums, weights = _decode_kernel(queries, pool, plane, counts, meta, heads, early=True)
+    return _combine_kernel(sums, weights, projected, None, meta, heads), pool
 
 
 def _teams(meta: DecodeMetadata, most: int) -> tuple[jax.Array, jax.Array | None]:
@@ -50,25 +68,21 @@ def _teams(meta: DecodeMetadata, most: int) -> tuple[jax.Array, jax.Array | None
 
 
 def _decode_kernel(
-    rotated: jax.Array,
+    queries: jax.Array,
     pool: jax.Array,
     plane: jax.Array,
     counts: jax.Array,
-    tokens: int,
     meta: DecodeMetadata,
     heads: Heads,
+    early: bool = False,
 ) -> tuple[jax.Array, jax.Array]:
     """Each split's output and its log-sum-exp in base 2, for a group of heads.
 
     Keys are the tensor cores' left operand, so the few query heads need padding only to 8. A
-    thread block takes the `counts` rows from its own on, `tokens` at most: a column for each query.
+    thread block takes the `counts` rows from its own on: a column for each of their `queries`.
+    With `early`, the metadata may be read while the kernel before still runs.
     """
-    rows, size, backend = len(rotated), heads.size, meta.backend
-    group = pl.cdiv(tokens * heads.group, 8) * 8
-    queries = rotated[:, : heads.query * size].reshape(rows, heads.kv, heads.group, size)
-    queries = jnp.concatenate([jnp.roll(queries, -token, 0) for token in range(tokens)], axis=2)
-    queries = jnp.pad(queries, ((0, 0), (0, 0), (0, group - tokens * heads.group), (0, 0)))
-
+    (rows, _, group, size), backend = queries.shape, meta.backend
     width = size if backend.hopper else 64  # Of the pieces in which the sums leave.
 
     def attention(
@@ -88,11 +102,14 @@ def _decode_kernel(
         own: Ref,
         **buffers: Any,
     ) -> None:
-        gpu.await_previous_kernel(backend)
+        if not early:
+            gpu.await_previous_kernel(backend)
         row, head, split = (lax.axis_index(axis) for axis in ("row", "head", "split"))
         count, slot, keys = counts[row], slots[row], plane[0] + head
         position = positions[row] + jnp.maximum(count - 1, 0)  # Of the last row.
         turns = gpu.div(gpu.div(position, GRID) + SPLITS - split, SPLITS)
+        if early:
+            gpu.await_previous_kernel(backend)
 
         def load(turn: jax.Array, sides: Sequence[int]) -> None:
             @pl.when(turn < turns)
@@ -161,7 +178,7 @@ def _decode_kernel(
                 kv_loaders.copy_out(backend, sum_out, sums.at[*here, :, left : left + width])
 
     # With one stage three blocks fit on a core, and hide each other's start, if there are enough.
-    stages = 1 if tokens == 1 and rows >= _MANY_ROWS else 2
+    stages = 1 if rows >= _MANY_ROWS and not isinstance(meta, VerifyMetadata) else 2
     scratch = kv_loaders.scratch(backend, size, pool.dtype, stages) | {
         "qs": gpu.operand((group, size)),
         "ps": gpu.operand((group, GRID)),
