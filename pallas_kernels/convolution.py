@@ -20,6 +20,7 @@ from pallas_kernels.recurrent import TAPS
 from pallas_kernels.tiles import rounded, scan_tiles
 
 L2_EPS = 1e-6
+_FEW_ROWS = 1024  # Up to here, whole chunks would leave cores idle.
 
 
 def op(tiles: int, size: int, keys: int = 0) -> Op:
@@ -83,20 +84,21 @@ def convolve(
 def _kernel(
     projected: jax.Array, before: jax.Array, taps: jax.Array, meta: PrefillMetadata, keys: int
 ) -> jax.Array:
-    """Each warp walks one tile through a chunk, with the window in registers."""
+    """Each warp walks one tile through a piece of a chunk, with the window in registers."""
     rows, burst, layout = len(projected), 8, gpu.row_layout()
     tiles, size = taps.shape[1:]
+    height = GRID // 4 if rows <= _FEW_ROWS else GRID
 
     def convolution(live: Ref, projected: Ref, before: Ref, taps: Ref, out: Ref) -> None:
-        chunk, team = lax.axis_index("chunk"), lax.axis_index("team")
-        mine = block(team, 4)
+        first, team = lax.axis_index("piece") * height, lax.axis_index("team")
+        chunk, mine = gpu.div(first, GRID), block(team, 4)
         weights = [gpu.read(taps.at[tap, mine], layout) for tap in range(taps.shape[0])]
         gpu.await_previous_kernel(meta.backend)
         scale = jnp.where(team * 4 < keys, size**-0.5, 1.0)
 
         def walk(normed: bool) -> None:
             def turn(index: jax.Array, window: Any) -> Any:
-                top = chunk * GRID + index * burst
+                top = first + index * burst
                 window += [gpu.read(projected.at[top + i, mine], layout) for i in range(burst)]
                 for i in range(burst):
                     x = sum(weights[TAPS:], window[i] * weights[0])
@@ -109,8 +111,15 @@ def _kernel(
                     out[top + i, mine] = x.astype(out.dtype)
                 return window[burst:]
 
-            start = [gpu.read(before.at[chunk, tap, mine], layout) for tap in range(1, TAPS)]
-            lax.fori_loop(0, GRID // burst, turn, start)
+            def inputs(source: Ref, top: Any) -> list[jax.Array]:
+                return [gpu.read(source.at[top + tap, mine], layout) for tap in range(1, TAPS)]
+
+            start = lax.cond(
+                first == chunk * GRID,
+                lambda: inputs(before.at[chunk], 0),
+                lambda: inputs(projected, first - TAPS),
+            )
+            lax.fori_loop(0, height // burst, turn, start)
 
         @pl.when(chunk * GRID < live[0])
         def _() -> None:
@@ -120,7 +129,7 @@ def _kernel(
                 walk(False)
 
     out = jax.ShapeDtypeStruct((rows, tiles, size), projected.dtype)
-    grid = {"chunk": rows // GRID, "team": tiles // 4}
+    grid = {"piece": rows // height, "team": tiles // 4}
     return gpu.launch(convolution, meta.backend, out, grid)(
         meta.live, projected.reshape(rows, -1, size), before, taps
     )
