@@ -149,9 +149,7 @@ def up(
 def down(inner: jax.Array, routes: Routes, stack: Operand, meta: Metadata) -> jax.Array:
     """What `up` gave becomes the weighted [rows, per_token, width] of the live rows."""
     (per_token, rows), width = routes.experts.shape, stack.shape[1]
-    tallest = 128 if rows > 32 or isinstance(stack, Tiled) else 256
-    if not meta.backend.hopper:
-        tallest = 64 if rows > 64 else 128
+    tallest = 64 if rows > 64 and not meta.backend.hopper else 128
     tiles = _tiles(rows, math.gcd(width, tallest), stack, meta.backend)
 
     def experts_down(

@@ -34,7 +34,9 @@ from pallas_kernels.tiled import Tiled
 
 # Fewer rows choose too few experts for a mixed step to save much, and may be drafting.
 _LEAST_MIXED_ROWS = 17
-_LEAST_MIXED_TOKENS = 1024  # A smaller program would read the same experts, and save little.
+_LEAST_MIXED_TOKENS = 1536  # A smaller program would read the same experts, and save little.
+# Of prefill. The next size's tiles would leave many cores idle on so few rows.
+_HOPPER_ROWS = (NARROW_ROWS, 1536)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -193,7 +195,10 @@ def _plan(
         resized_tokens=options.image_tokens if tower else 0,
     )
     # Dead rows cost little in any back end, so a few sizes are enough.
-    prefill_rows = (NARROW_ROWS,) * backend.hopper + _ladder(256, sizes.step_tokens)
+    prefill_rows = _ladder(256, sizes.step_tokens)
+    if backend.hopper:
+        between = (rows for rows in _HOPPER_ROWS if rows < prefill_rows[-1])
+        prefill_rows = tuple(sorted({*prefill_rows, *between}))
     fewest = STEP_SPANS if backend.gpu_kernels else max(STEP_SPANS, 2 * backend.decode_tile)
     decode_rows = _decode_ladder(fewest, capacity.slots)
     return RunnerPlan(
