@@ -271,7 +271,7 @@ class CacheManager:
         return self._tiers.saver.busy or self._tiers.loader.busy
 
     def poll(self, saving: bool) -> None:
-        """Moves the copies up on, and with `saving` those down. It never waits."""
+        """Moves the copies on. Without `saving` it launches none down. It never waits."""
         self._tiers.poll(saving)
 
     def timeout(self) -> float | None:

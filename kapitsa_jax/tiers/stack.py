@@ -75,7 +75,9 @@ class TierStack:
             self.disk.poll()
         if self.remote:
             self.remote.poll()
-        if saving and (self.host or self.disk or self.remote):
+        if not saving:
+            self.saver.collect()
+        elif self.host or self.disk or self.remote:
             # Where the host has room, not even the longest prompt evicts what has no copy.
             longest = blocks_for(self._device.capacity.max_context)
             self.device.copy_ahead(min(longest, self.host.limit // 2) if self.host else 0)

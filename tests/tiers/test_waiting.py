@@ -127,3 +127,14 @@ def test_an_idle_device_launches_a_prompt_before_it_starts_a_copy_down(monkeypat
         rig.ask(tokens(seed, 1000), 1)
         assert log[start][0] == "prefill"
     assert rig.launched("download")
+
+
+def test_a_copy_that_ended_while_nobody_stepped_is_found_by_the_next_prompt():
+    world = World(0)
+    world.lag = lambda job: 1.0 * (job == "copy")
+    rig = Rig(TierOptions(host_cache_gib=1000 * 64 / GIB), world=world, transfer_pages=64, **SIZES)
+    for seed in range(5):
+        rig.ask(tokens(seed, 1000), 1)
+    assert rig.stats.device_evictions and not rig.stats.host_bytes
+    world.sleep(2)  # As between two calls of the library.
+    assert rig.ask(tokens(0, 1000), 1).host == 960
