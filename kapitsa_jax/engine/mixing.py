@@ -3,6 +3,7 @@
 A mixed step reads the weights once for its prompts and its replies, and moves no bit of either.
 """
 
+from kapitsa_jax.cache.keys import BLOCK_TOKENS
 from kapitsa_jax.engine.sequence import Sequence
 from kapitsa_jax.interface.device import Capacity
 from kapitsa_jax.tiers.manager import CacheManager
@@ -32,8 +33,10 @@ class Mixing:
         if len(prompts) > 1 or self._waited >= _GATHER_STEPS or self._rate < _OFTEN:
             return False
         assert first.allocation is not None
-        short = first.length - first.allocation.position <= self._most_tokens
-        return short and not first.in_flight and bool(self._able(replies))
+        position, plan = first.allocation.position, first.allocation.table.plan
+        begun = position != plan.depth * BLOCK_TOKENS
+        short = first.length - position <= self._most_tokens
+        return short and not begun and bool(self._able(replies))
 
     def note_decode(self, prompts_wait: bool) -> None:
         self._rate *= _DECAY

@@ -103,3 +103,15 @@ def test_a_prompt_waits_for_another_only_where_they_come_often(every, prompts_a_
     rig.step(3)
     lone = rig.submit(tokens(0, 64), 1)
     assert kinds_during(rig, lone).index("mixed") == most_wait
+
+
+def test_a_prompt_that_has_begun_waits_for_no_other():
+    rig, _ = talking(2, length=2000)
+    rig.submit(tokens(8, 20), 2000, forced=(5,) * 2000)  # Its own steps come between the mixed.
+    for seed in range(10, 70):
+        rig.submit(tokens(seed, 64), 1)
+        rig.step(3)
+    rig.until(lambda: rig.stats.running == 3 and not rig.stats.waiting)
+    kinds = kinds_during(rig, rig.submit(tokens(9, 576), 1))
+    first, second = (index for index, kind in enumerate(kinds) if kind == "mixed")
+    assert second - first == 2
