@@ -15,7 +15,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from kapitsa_jax.runner import cuda
+from kapitsa_jax.errors import StartupError
+from kapitsa_jax.runner import cuda, dispatch
 
 _TARGET = "kapitsa_capture"
 # The numbers and structures are those of XLA's `ffi/api/c_api.h`, at this version.
@@ -85,7 +86,10 @@ def capture(run: Callable[[], Any]) -> tuple[Capture, Any]:
     finally:
         _thread.capture = None
     if found.error:
-        raise found.error
+        raise StartupError(
+            f"A step could not be captured as a CUDA graph: {found.error}. "
+            f"Set {dispatch.VARIABLE}=1 to run without graphs."
+        ) from found.error
     return found, results
 
 

@@ -7,7 +7,6 @@ A graph has fixed addresses. The weights and the state keep theirs, since all th
 donated. Each graph has its own inputs and outputs, and all share one workspace.
 """
 
-import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -19,20 +18,8 @@ import numpy as np
 from kapitsa_jax.console import say
 from kapitsa_jax.runner import capture, cuda
 
-_ASYNC_DISPATCH = "PJRT_GPU_ENABLE_ASYNC_DISPATCH"
 _TRIES = 3
 _SLACK = 8 << 20  # For the tables of tuples, which XLA keeps in and beside the temporaries.
-
-
-def choose_dispatch(wanted: bool) -> bool:
-    """Before JAX starts, says whether steps can be replayed.
-
-    Graphs and programs keep their order only if one thread launches both. Without graphs, a step
-    takes nearly as long to launch as to run, so a thread of XLA's does that.
-    """
-    if not wanted:
-        os.environ.setdefault(_ASYNC_DISPATCH, "1")
-    return wanted and os.environ.get(_ASYNC_DISPATCH) != "1"
 
 
 def lower(step: Callable[..., Any], arguments: Sequence[Any], workspace_bytes: int) -> Any:
@@ -73,6 +60,8 @@ class Replay:
             copied = ((at[0], given) for own, at, given in each if own is not None)
             cuda.driver(0).launch(self.graph, copied)
         else:
+            if self.graph:
+                say("A step's arrays have moved, so it has lost its CUDA graph and is slower.")
             # For good, since a later array at the old address may still be on its way there.
             self.graph, self.misses = None, self.misses + 1
             state, *outputs = self._program((state, *self._outputs), params, *inputs)
@@ -141,7 +130,7 @@ def capture_all(
                     say(f"The step {key} has no CUDA graph, and is slower: {each.fault}.")
                 else:
                     replays[key].graph = each.graph
-            return state, [workspace]
+            return state, [workspace] if sound else []
         failed.append(workspace)
     say("The steps have no CUDA graphs, and are slower: their workspace could not be kept.")
     return state, []

@@ -147,6 +147,14 @@ def claim_gpu(size: int) -> None:
     os.environ[_MEMORY_SETTINGS[0]] = f"{size / cuda.driver(0).memory()[1]:.6f}"
 
 
+def claimed_gpu_bytes() -> int | None:
+    """What JAX will take of each GPU, by `claim_gpu` or the user's setting. None once it has."""
+    share = next((os.environ[name] for name in _MEMORY_SETTINGS if name in os.environ), None)
+    if share is None or backends_are_initialized():
+        return None
+    return int(float(share) * cuda.driver(0).memory()[1])
+
+
 def unusable_device(reason: str) -> StartupError:
     return StartupError(
         f"JAX cannot use the device ({reason}): install the extra that fits the driver, "

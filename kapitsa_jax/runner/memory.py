@@ -51,6 +51,7 @@ class Sizes:
     transfer_bytes: int
     max_image_tokens: int  # A larger image is refused: scaling it down would change the answer.
     drafter: bool  # Whether it keeps its weights. If not, n-grams draft.
+    head_copy: bool = False  # Whether MTP drafts read a cheaper head of their own.
     tight: bool = False  # What is not needed at the same time shares its room.
 
 
@@ -143,6 +144,13 @@ class Budget:
         return size
 
     @property
+    def log_bytes(self) -> int:
+        """Of a slot's fixed state, what no snapshot holds."""
+        return size_of(self._one_state.fixed) - snapshots.snapshot_bytes(
+            self.config, self._one_state
+        )
+
+    @property
     def transfer_pages(self) -> int:
         return min(64, max(1, self.sizes.transfer_bytes // self.page_bytes))
 
@@ -159,7 +167,7 @@ class Budget:
     @functools.cached_property
     def head_copy(self) -> Tiled | None:
         """The shapes of the cheaper head that MTP drafts read, if there is room for one."""
-        if self.sizes.tight or not isinstance(self.config.drafter, Mtp):
+        if self.sizes.tight or not (self.sizes.head_copy and isinstance(self.config.drafter, Mtp)):
             return None
         return draft_head.shapes(self.packing.backend, head_of(self.params))
 
@@ -285,13 +293,13 @@ def usual_budget(
     )
     budget = _with_more_forced_rows(Budget(config, params, packing, hardware, options, free, sizes))
     if options.max_sequences:
-        return budget
+        return _with_head_copy(budget)
     spare = free - size_of(params) - (budget.tower.device_bytes if budget.tower else 0)
-    slot_bytes = budget.slot_bytes
+    slot_bytes = budget.slot_bytes - budget.log_bytes
     while slots > 1 and slots * slot_bytes > spare // 3:
         slots //= 2
     budget = budget.at(dataclasses.replace(budget.sizes, max_sequences=slots))
-    return _with_more_slots(budget) if slots == GPU_SLOTS else budget
+    return _with_head_copy(_with_more_slots(budget) if slots == GPU_SLOTS else budget)
 
 
 def fit(usual: Budget) -> tuple[Budget, int]:
@@ -335,6 +343,7 @@ def describe_cuts(usual: Budget, budget: Budget) -> tuple[str, ...]:
     images = after.max_image_tokens
     cuts = {
         "a smaller workspace": True,
+        "no CUDA graphs": usual.graph_bytes > 0,
         f"{after.max_sequences} sequences at once, not {slots}": after.max_sequences < slots,
         f"steps of {after.step_tokens} tokens, not {before.step_tokens}": (
             after.step_tokens < before.step_tokens
@@ -374,6 +383,13 @@ def _with_more_slots(usual: Budget) -> Budget:
             break
         chosen = more
     return chosen
+
+
+def _with_head_copy(usual: Budget) -> Budget:
+    """If it costs no context."""
+    more = usual.at(dataclasses.replace(usual.sizes, head_copy=True))
+    wanted = min(usual.context, usual.options.max_context or usual.context)
+    return more if more.pages and more.context >= wanted else usual
 
 
 def _cut(usual: Budget, cuts: Sequence[_Cut]) -> Budget:

@@ -34,7 +34,7 @@ from pallas_kernels.tiled import Tiled
 
 # Fewer rows choose too few experts for a mixed step to save much, and may be drafting.
 _LEAST_MIXED_ROWS = 17
-_LEAST_MIXED_TOKENS = 1536  # A smaller program would read the same experts, and save little.
+_LEAST_MIXED_TOKENS = 1024  # A smaller program would read the same experts, and save little.
 # Of prefill. The next size's tiles would leave many cores idle on so few rows.
 _HOPPER_ROWS = (NARROW_ROWS, 1536)
 
@@ -72,7 +72,7 @@ class RunnerPlan:
         if not self.capacity.least_mixed_rows:
             return ()
         least = min(_LEAST_MIXED_TOKENS, self.prefill_rows[-1])
-        return tuple(rows for rows in self.prefill_rows if rows >= least)
+        return tuple(rows for rows in self.prefill_rows[-2:] if rows >= least)
 
     @property
     def cycle_sequences(self) -> tuple[int, ...]:

@@ -5,16 +5,18 @@ import itertools
 
 import numpy as np
 
-from kapitsa_jax.interface.device import DraftRun, ImageInputs, Row, Span
+from kapitsa_jax.interface.device import DraftRun, ImageInputs, Row, Span, Step
 from kapitsa_jax.interface.images import Image, rotary_positions
 from kapitsa_jax.interface.requests import MAX_TOP_LOGPROBS, Sampling, Token
 from kapitsa_jax.models.fingerprint import fingerprint
 from kapitsa_jax.runner.runner import Runner
-from pallas_kernels import GRID
+from pallas_kernels import GRID, gdn_log
 
 _SAMPLING = Sampling(temperature=1.0, top_p=0.9, top_logprobs=MAX_TOP_LOGPROBS)
 _LENGTH = GRID + 7
 _DRAFTS = 3
+# Plain steps before a cycle, which then has a recurrence write its matrix sooner than they would.
+_LEAD = gdn_log.CAPACITY - _DRAFTS + 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,8 +69,12 @@ def _speculates_alike(runner: Runner, span: Span) -> bool:
     plan, drafts = runner.plan, min(runner.capacity.most_drafts, _DRAFTS)
     if not drafts:
         return True
-    steps = [runner.prefill([span])]
-    steps += [runner.decode([Row(0, _LENGTH + i, span.pages)]) for i in range(drafts + 1)]
+    start = _LENGTH + _LEAD
+
+    def decode(positions: range) -> list[Step]:
+        return [runner.decode([Row(0, position, span.pages)]) for position in positions]
+
+    steps = [runner.prefill([span]), *decode(range(_LENGTH, start + drafts + 1))]
     plain = [token for step in steps if (token := step.results()[0].token)]
     history = np.array([*span.tokens, *(token.id for token in plain[:-1])], np.int32)
     history[-1] = not history[-1]
@@ -76,11 +82,11 @@ def _speculates_alike(runner: Runner, span: Span) -> bool:
     for sequences, rows in itertools.zip_longest(
         plan.cycle_sequences, plan.cycle_rows, fillvalue=0
     ):
-        steps = [runner.prefill([span])]
-        runner.sync_drafter(0, span.tokens, span.pages, 0)
+        steps = [runner.prefill([span]), *decode(range(_LENGTH, start))]
+        runner.sync_drafter(0, history[:start], span.pages, 0)
         runner.draft(runs, sequences)
-        runner.set_history(0, history, _LENGTH)
-        steps += [runner.verify(runs, rows), runner.decode([Row(0, _LENGTH + drafts, span.pages)])]
+        runner.set_history(0, history, start)
+        steps += [runner.verify(runs, rows), *decode(range(start + drafts, start + drafts + 1))]
         results = [step.results()[0] for step in steps]
         alike &= fingerprint(
             [t for result in results for t in (result.token, *result.more)]

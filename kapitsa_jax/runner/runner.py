@@ -94,7 +94,7 @@ class Runner:
         self.replays = {
             key: graphs.Replay(program, compiled.get(("copy", key)))
             for key, program in compiled.items()
-            if plan.graph_bytes and key[0] in programs.STEPS
+            if plan.graph_bytes and isinstance(key, tuple) and key[0] in programs.STEPS
         }
         self.programs = {**compiled, **self.replays}
         self._sampler = self._put(sampler.initial_state(plan.slots, plan.config.vocab_size))

@@ -25,11 +25,12 @@ from kapitsa_jax.models.loading.weight_files import WeightFiles
 from kapitsa_jax.models.shards import divide, everywhere
 from kapitsa_jax.models.snapshots import size_of
 from kapitsa_jax.models.vision import Weights
-from kapitsa_jax.runner import capture, compile_cache, graphs, interpreter
+from kapitsa_jax.runner import capture, compile_cache, dispatch, interpreter
 from kapitsa_jax.runner.encoder import Encoder
 from kapitsa_jax.runner.hardware import (
     Verdicts,
     claim_gpu,
+    claimed_gpu_bytes,
     enable_jax_cache,
     find_hardware,
     peek_gpu,
@@ -94,10 +95,10 @@ def start_device(
     verdicts = check_kernels(config, options, files)
     options = claim_memory(config, options, files, verdicts)
     # A capture would swallow what a caller's other threads launch.
-    replays = graphs.choose_dispatch(wanted=owns_process and options.tensor_parallel == 1)
-    hardware = find_hardware(options.tensor_parallel, verdicts)
+    with dispatch.starting(owns_process and _expects_graphs(config, options, files, verdicts)):
+        hardware = find_hardware(options.tensor_parallel, verdicts)
     plan = make_plan(config, options, hardware, hardware.free_bytes(), files)
-    if not replays:
+    if not (owns_process and dispatch.is_inline()):
         plan = dataclasses.replace(plan, graph_bytes=0)
     if plan.config.drafter != drafter:  # The plan has left a default one out.
         name, found = "ngram" if plan.config.drafter else "none", None
@@ -139,6 +140,17 @@ def claim_memory(
             "--gpu_memory_utilization=1 takes it too."
         )
     return options
+
+
+def _expects_graphs(
+    config: Config, options: ModelOptions, files: WeightFiles | None, verdicts: Verdicts
+) -> bool:
+    """Whether the plan will have any, as far as can be told before JAX starts."""
+    gpu = peek_gpu(options.tensor_parallel)
+    if gpu is None or (free := claimed_gpu_bytes()) is None:
+        return False
+    gpu = dataclasses.replace(gpu, verdicts=verdicts)
+    return make_plan(config, options, gpu, free, files).graph_bytes > 0
 
 
 def choose_drafter(

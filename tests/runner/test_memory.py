@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import random
 import re
 
@@ -19,7 +20,7 @@ from kapitsa_jax.models import families
 from kapitsa_jax.models.drafters.loading import find_drafter
 from kapitsa_jax.models.loading.source import find_source
 from kapitsa_jax.models.snapshots import size_of
-from kapitsa_jax.runner import memory, plan, startup
+from kapitsa_jax.runner import dispatch, memory, plan, startup
 from kapitsa_jax.runner.hardware import Hardware, peek_gpu
 from kapitsa_jax.runner.memory import GIB
 from kapitsa_jax.runner.plan import make_plan, share_gpu
@@ -85,6 +86,35 @@ def test_drafts_get_a_copy_of_the_head_on_a_hopper_gpu_with_room():
     tight = plan_for(24 * GIB, drafter="mtp")
     assert tight.tight and tight.params.drafter and not tight.head_copy
     assert not plan_for(137 * GIB, ADA).head_copy
+
+
+@pytest.mark.parametrize("options", [{}, {"max_context": 155_000}])
+def test_the_copy_of_the_head_costs_no_context_and_no_graphs(options):
+    planned = plan_for(int(76.6 * GIB), quantization=None, **options)
+    assert planned.capacity.max_context >= 155_000
+    assert planned.graph_bytes and not (planned.head_copy or planned.tight)
+
+
+def test_the_4b_runs_64_sequences_on_a_24_gb_card():
+    config = dataclasses.replace(model("qwen3.5-4b"), tower=None)
+    capacity = make_plan(config, ModelOptions(model=""), ADA, int(21.2 * GIB)).capacity
+    assert capacity.slots == 64
+
+
+@pytest.mark.parametrize(("card", "graphs"), [("RTX 3060", False), ("RTX 4090", True)])
+def test_xla_launches_from_a_thread_of_its_own_unless_steps_have_graphs(monkeypatch, card, graphs):
+    plug_in(monkeypatch, card)
+    monkeypatch.setattr(dispatch, "backends_are_initialized", lambda: False)
+    monkeypatch.setattr(dispatch, "_chose_asynchronous", False)
+    monkeypatch.setattr(startup, "check_kernels", lambda *_: ())
+
+    def start_jax(*_):
+        raise StartupError(f"asynchronous: {os.environ.get(dispatch.VARIABLE)}")
+
+    monkeypatch.setattr(startup, "find_hardware", start_jax)
+    with pytest.raises(StartupError, match=f"asynchronous: {None if graphs else 1}"):
+        startup.open_device(ModelOptions(model="qwen3.5-4b"))
+    assert dispatch.is_inline() == graphs and dispatch.VARIABLE not in os.environ
 
 
 def test_the_next_turn_of_a_32k_conversation_resumes_on_such_a_card():
@@ -283,6 +313,7 @@ def test_mixed_steps_are_planned_only_where_decode_rows_share_the_experts_tiles(
     def sizes(hardware=HOPPER, preset="qwen3.5-35b-a3b", **options):
         return plan_for(139 * GIB, hardware, preset, **options).mixed_rows
 
-    assert sizes() == sizes(ADA) == sizes(quantization=None) == (1024, 4096)
+    assert sizes() == sizes(quantization=None) == (1536, 4096)
+    assert sizes(ADA) == (1024, 4096)
     assert sizes(TURING) == sizes(max_sequences=16) == sizes(preset="qwen3.5-27b") == ()
     assert sizes(quantization="fp8", activations="fp8") == ()

@@ -311,18 +311,23 @@ def test_a_step_copies_no_pool(opened):
         assert spare < opened.runner.state.pool.nbytes, key
 
 
-def test_every_step_so_far_was_replayed_from_its_graph(opened):
-    runner = opened.runner
-    if not runner.plan.graph_bytes:
+@pytest.fixture
+def replayed(setup, opened):
+    if not opened.runner.plan.backend.gpu_kernels or "fallback" in setup:
         pytest.skip("only steps that are all GPU kernels have graphs")
+    return opened.runner
+
+
+def test_every_step_so_far_was_replayed_from_its_graph(replayed):
+    runner = replayed
     assert {key[0] for key in runner.replays} >= {"prefill", "decode"}
     assert [key for key, replay in runner.replays.items() if replay.misses] == []
 
 
-def test_a_step_whose_state_has_moved_gives_the_same_bits(opened, sampling, cold, monkeypatch):
-    runner = opened.runner
-    if not runner.replays:
-        pytest.skip("only steps that are all GPU kernels have graphs")
+def test_a_step_whose_state_has_moved_gives_the_same_bits(
+    opened, replayed, sampling, cold, monkeypatch
+):
+    runner = replayed
     for replay in runner.replays.values():
         monkeypatch.setattr(replay, "misses", 0)
         monkeypatch.setattr(replay, "graph", replay.graph)
