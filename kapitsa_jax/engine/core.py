@@ -149,8 +149,7 @@ class Engine:
         interrupts.deliver()  # Between steps, an exception leaves the engine whole.
         if self.closed:
             return []
-        # An idle device starts on a new prompt first. Copies down go on while it computes.
-        self._cache.poll(saving=not self._scheduler.is_starting)
+        self._cache.poll()
         outputs = self._constraints.failures()
         for failure in outputs:
             self.cancel(failure.request)

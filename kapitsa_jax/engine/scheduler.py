@@ -48,11 +48,6 @@ class Scheduler:
     def admission_is_due(self) -> bool:
         return bool(self.waiting) and (self.may_admit or self._on_hold or self._review_is_due())
 
-    @property
-    def is_starting(self) -> bool:
-        """Whether nothing runs, and the next `admit` may change that."""
-        return bool(self.waiting) and self.may_admit and not self.running
-
     def add(self, request: Request, constraint: Constraint | None = None) -> None:
         length = len(request.prompt)
         unscored = length if request.score_from is None else request.score_from

@@ -23,7 +23,6 @@ class Downloader:
         self._tree = tree
         self._host = host
         self._downloads: list[Future[list[HostPage]]] = []
-        self.paused = False  # Then it launches no download.
 
     def checkpoint(self, blocks: Sequence[Key], end: Key | None) -> Task[list[HostPage] | None]:
         """Blocks, then the snapshot that follows the block `end`."""
@@ -38,7 +37,7 @@ class Downloader:
         missing = [item for item, page in zip(wanted, found, strict=True) if page is None]
         futures = []
         for batch in itertools.batched(missing, self._device.capacity.transfer_pages):
-            while self.paused or not self._may_download():
+            while not self._may_download():
                 yield
             pages = [_page(self._tree, item) for item in batch]
             if None in pages:

@@ -270,9 +270,9 @@ class CacheManager:
         """Whether pages are on their way up or down."""
         return self._tiers.saver.busy or self._tiers.loader.busy
 
-    def poll(self, saving: bool) -> None:
-        """Moves the copies on. Without `saving` it launches none down. It never waits."""
-        self._tiers.poll(saving)
+    def poll(self) -> None:
+        """Moves the copies on. It never waits."""
+        self._tiers.poll()
 
     def timeout(self) -> float | None:
         """Seconds until the next `poll` is needed, if one is."""

@@ -114,15 +114,6 @@ class Saver:
         while self._advance("host") | self._advance("disk") | self._advance("remote"):
             pass
 
-    def collect(self) -> None:
-        """Lets lookups find a copy that has reached the host. It gives the device no work."""
-        if "host" in self._tasks:
-            self._download.paused = True
-            try:
-                self._advance("host")
-            finally:
-                self._download.paused = False
-
     def abandon(self, tag: bytes) -> None:
         """Ends the copies that are under way for a tenant."""
         for tier in [tier for tier in self._tasks if self._tags[tier] == tag]:

@@ -69,15 +69,13 @@ class TierStack:
         """Whether a copy down, or other work on the folder, is under way or due."""
         return self.saver.busy or self.saver.due_in() == 0.0 or bool(self.disk and self.disk.busy)
 
-    def poll(self, saving: bool = True) -> None:
+    def poll(self) -> None:
         self.loader.poll()
         if self.disk:
             self.disk.poll()
         if self.remote:
             self.remote.poll()
-        if not saving:
-            self.saver.collect()
-        elif self.host or self.disk or self.remote:
+        if self.host or self.disk or self.remote:
             # Where the host has room, not even the longest prompt evicts what has no copy.
             longest = blocks_for(self._device.capacity.max_context)
             self.device.copy_ahead(min(longest, self.host.limit // 2) if self.host else 0)

@@ -113,22 +113,6 @@ def test_a_prompt_waits_for_a_look_at_the_folder_only_if_reading_a_snapshot_coul
     assert [waits(length) for length in (128, 4096, 129)] == [False, True, False]
 
 
-def test_an_idle_device_launches_a_prompt_before_it_starts_a_copy_down(monkeypatch):
-    world = World(0)
-    world.lag = lambda job: 1.0 * (job == "copy")
-    rig = Rig(TierOptions(host_cache_gib=1000 * 64 / GIB), world=world, **SIZES)
-    log, download = rig.device.log, rig.device.download
-    monkeypatch.setattr(
-        rig.device, "download", lambda pages: log.append(("download", pages)) or download(pages)
-    )
-    for seed in range(20):
-        world.sleep(2)  # The copies in flight end, so the next could start.
-        start = len(log)
-        rig.ask(tokens(seed, 1000), 1)
-        assert log[start][0] == "prefill"
-    assert rig.launched("download")
-
-
 def test_a_copy_that_ended_while_nobody_stepped_is_found_by_the_next_prompt():
     world = World(0)
     world.lag = lambda job: 1.0 * (job == "copy")
