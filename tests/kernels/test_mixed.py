@@ -19,9 +19,9 @@ from tests.kernels.weights import quantised
 WIDTH, INNER, EXPERTS = 256, 128, 3
 # The decode rows land in both halves of a tile.
 PROMPT, DECODE = (128, 90), (8, 5)  # Rows, and how many are live.
-CASES = [("mosaic", None), ("portable", None), ("mosaic", "fp8_channel")]
+CASES = [("mosaic", None)]
 if THOROUGH:
-    CASES += [("portable", "fp8_channel")]
+    CASES += [("portable", None), ("mosaic", "fp8_channel"), ("portable", "fp8_channel")]
 
 
 def small(seed, *shape):
