@@ -48,6 +48,7 @@ class Sorted(NamedTuple):
 
     place: jax.Array  # int32[per_token, rows]: the sorted row of each choice; out of range if dead.
     owner: jax.Array  # int32[tiles]: the expert of each tile.
+    filled: jax.Array  # int32[tiles]: how many of each live tile's rows hold a choice.
     live: jax.Array  # int32[1]: sorted rows in use, in whole tiles.
 
 
@@ -135,8 +136,12 @@ def _sort(chosen: jax.Array, alive: jax.Array, experts: int, tile: int) -> Sorte
     ends = jnp.cumsum(counts)
     places = (ends - counts) * tile + seen - 1
     place = jnp.take_along_axis(places, chosen.T, axis=1, mode="clip").T
-    owner = jnp.sum(ends[:-1] <= jnp.arange(tiles)[:, None], axis=1, dtype=jnp.int32)
-    return Sorted(jnp.where(alive, place, tiles * tile), owner, ends[-1:] * tile)
+    number = jnp.arange(tiles)[:, None]
+    owner = jnp.sum(ends[:-1] <= number, axis=1, dtype=jnp.int32)
+    # Of the experts that have begun by a tile, its owner's rows end last.
+    filled = jnp.where(ends - counts <= number, places[-1] + 1 - number * tile, 0).max(axis=1)
+    place = jnp.where(alive, place, tiles * tile)
+    return Sorted(place, owner, jnp.minimum(filled, tile), ends[-1:] * tile)
 
 
 def _mix_xla(x: jax.Array, routes: Routes, weights: Weights, meta: Metadata) -> jax.Array:
@@ -194,7 +199,8 @@ def _multiply(
     if not backend.hopper:
         return matmul_portable.wide_kernel(*arguments, order.owner, gains=gains)
     columns = 256 if isinstance(stack, Tiled) else min(256, stack.shape[1])
-    return wide_kernel(*arguments, WideTiles(TILE, columns, band=TILE), order.owner, gains=gains)
+    tiles = WideTiles(TILE, columns, band=TILE)
+    return wide_kernel(*arguments, tiles, order.owner, gains=gains, filled=order.filled)
 
 
 def _spread_kernel(
@@ -202,7 +208,7 @@ def _spread_kernel(
     order: Sorted,
     backend: Backend,
 ) -> jax.Array | Rounded:
-    """Copies each row to its places. The rest of a tile stays as it was, and is never read back.
+    """Copies each row to its places. The rest of a tile stays as it was, and is never used.
 
     A source is its number of live rows, their places, and the rows.
     """

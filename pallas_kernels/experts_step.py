@@ -3,6 +3,9 @@
 A thread block streams a tile of one expert's matrix for all rows, which costs no more than for one.
 In a small step it is given one choice of one row, and leaves if an earlier row chose that expert
 too. In a large step it is given an expert, and leaves if no row chose it.
+
+An expert's takers are the rows that chose it. They are few of a large step's, so there `up` stores
+theirs alone, one below the other, and `down` reads no more than those.
 """
 
 import functools
@@ -27,6 +30,7 @@ from pallas_kernels.router import Routes
 from pallas_kernels.tiled import COLUMNS, Tiled
 
 _NOBODY = 2**31 - 1
+_FEW = 16  # Rows that `down` multiplies at a time.
 
 
 class _Tiles(NamedTuple):
@@ -37,8 +41,8 @@ class _Tiles(NamedTuple):
     in_warps: bool
 
 
-def _tiles(rows: int, height: int, stack: Operand, backend: Backend) -> _Tiles:
-    """Two blocks fit on a core, or three that must unpack."""
+def _tiles(rows: int, height: int, stack: Operand, backend: Backend, share: int = 2) -> _Tiles:
+    """On Hopper, `share` blocks fit on a core, or three that must unpack."""
     k = stack.shape[2]
     if not backend.hopper:
         depth, stages = matmul_portable.depth_and_stages(
@@ -48,7 +52,7 @@ def _tiles(rows: int, height: int, stack: Operand, backend: Backend) -> _Tiles:
     if isinstance(stack, Tiled):
         share, depth = 3, COLUMNS
     else:
-        share, depth = 2, math.gcd(k, 128 * 128 // height if rows <= 32 else 64)
+        depth = math.gcd(k, 128 * 128 // height if rows <= 32 else 64)
     stage = operands.tile_bytes(stack, height, depth) + 2 * depth * rows
     stages, steps = (hopper.SHARED_BYTES // share - 2 * rows * GROUP) // stage, pl.cdiv(k, depth)
     return _Tiles(height, depth, min(max(2, stages), steps, 8), steps, suits_warps(stack, rows))
@@ -83,9 +87,12 @@ def _grid(routes: Routes, stack: Operand, tiles: _Tiles) -> dict[str, int]:
     return who | {"tile": n // tiles.height}
 
 
-def _may_run(grid: Mapping[str, int], live: jax.Array) -> jax.Array:
-    """Whether this block has to look at the routes. Some block always has."""
-    return lax.axis_index("row") < jnp.maximum(live, 1) if "row" in grid else live >= 0
+def _unless_dead(grid: Mapping[str, int], live: jax.Array, look: Callable[[], None]) -> None:
+    """Calls `look` if this block has to look at the routes. Some block always has."""
+    if "row" in grid:
+        pl.when(lax.axis_index("row") < jnp.maximum(live, 1))(look)
+    else:
+        look()
 
 
 def _if_needed(
@@ -108,11 +115,31 @@ def _if_needed(
     pl.when(needed)(lambda: run(expert, routed))
 
 
+def _takers(routed: jax.Array) -> jax.Array:
+    return jnp.sum((routed != _NOBODY).astype(jnp.int32))
+
+
+def _each_taker(
+    routed: jax.Array, count: jax.Array, use: Callable[[jax.Array, jax.Array], None]
+) -> jax.Array:
+    """Calls `use(i, taker)` for the first `count` in the order of their rows. Gives the others."""
+
+    def turn(i: jax.Array, left: jax.Array) -> jax.Array:
+        use(i, taker := left.min())
+        return jnp.where(left == taker, _NOBODY, left)
+
+    return lax.fori_loop(0, count, turn, routed)
+
+
+def _column(total: jax.Array, index: jax.Array) -> jax.Array:
+    return jnp.where(gpu.iota(total.shape, 1) == index, total, 0.0).sum(axis=1)
+
+
 def up(
     x: jax.Array, routes: Routes, stack: Operand, meta: Metadata, epilogue: Epilogue
 ) -> jax.Array:
-    """[rows, width] gives [experts, rows, inner], valid for the experts that some row took."""
-    rows, count = len(x), stack.shape[0]
+    """[rows, width] gives [experts, rows, inner], valid for each expert's takers."""
+    rows, count, packed = len(x), stack.shape[0], len(x) > _FEW
     tiles = _tiles(rows, 2 * GROUP if epilogue is Epilogue.GATED else GROUP, stack, meta.backend)
 
     def experts_up(
@@ -121,24 +148,34 @@ def up(
         # The router has used `live`, so dead blocks can make room without waiting for it to end.
         tile, alive = lax.axis_index("tile"), live[0]
 
-        def run(expert: jax.Array, _: jax.Array) -> None:
+        def run(expert: jax.Array, routed: jax.Array) -> None:
             band = Band(stack, tile, tiles.height, expert)
             total = stream_product(
                 band, x, (0, tiles.steps), buffers, meta.backend, in_warps=tiles.in_warps
             )
             total = finish_rows(total, epilogue)
-            send(meta.backend, total, staged, lambda: out.at[expert, :, block(tile, GROUP)])
+            if not packed:
+                send(meta.backend, total, staged, lambda: out.at[expert, :, block(tile, GROUP)])
+                return
 
-        @pl.when(_may_run(grid, alive))
-        def _() -> None:
+            def store(i: jax.Array, taker: jax.Array) -> None:
+                column = _column(total, gpu.div(taker, experts.shape[0])).astype(out.dtype)
+                gpu.write_unaligned(out.at[expert, i, block(tile, GROUP)], column)
+
+            _each_taker(routed, _takers(routed), store)
+
+        def look() -> None:
             gpu.await_previous_kernel(meta.backend)
             _if_needed(grid, alive, experts, run)
 
+        _unless_dead(grid, alive, look)
+
     grid = _grid(routes, stack, tiles)
-    out = jax.ShapeDtypeStruct((count, rows, grid["tile"] * GROUP), x.dtype)
+    height = pl.cdiv(rows, _FEW) * _FEW if packed else rows
+    out = jax.ShapeDtypeStruct((count, height, grid["tile"] * GROUP), x.dtype)
     scratch = {
         "buffers": _buffers(rows, stack, tiles, meta.backend),
-        "staged": exit_buffer(meta.backend, rows, x.dtype),
+        "staged": None if packed else exit_buffer(meta.backend, rows, x.dtype),
     }
     kernel = gpu.launch(
         experts_up, meta.backend, out, grid, scratch, auto_barriers=meta.backend.hopper
@@ -149,8 +186,8 @@ def up(
 def down(inner: jax.Array, routes: Routes, stack: Operand, meta: Metadata) -> jax.Array:
     """What `up` gave becomes the weighted [rows, per_token, width] of the live rows."""
     (per_token, rows), width = routes.experts.shape, stack.shape[1]
-    tallest = 64 if rows > 64 and not meta.backend.hopper else 128
-    tiles = _tiles(rows, math.gcd(width, tallest), stack, meta.backend)
+    few = min(rows, _FEW)
+    tiles = _tiles(few, math.gcd(width, 128), stack, meta.backend, 3 if rows > few else 2)
 
     def experts_down(
         live: Ref, experts: Ref, weights: Ref, inner: Ref, stack: Ref, out: Ref, buffers: Any
@@ -159,35 +196,41 @@ def down(inner: jax.Array, routes: Routes, stack: Operand, meta: Metadata) -> ja
         tile, alive = lax.axis_index("tile"), live[0]
         mine = block(tile, tiles.height)
 
-        def run(expert: jax.Array, routed: jax.Array) -> None:
-            await_previous_kernel = functools.partial(gpu.await_previous_kernel, meta.backend)
-            band, x = Band(stack, tile, tiles.height, expert), inner.at[expert]
+        def multiply(expert: jax.Array, first: Any, left: jax.Array) -> jax.Array:
+            """For the takers that are `left`, as far as `few` rows from `first` on hold them."""
             total = stream_product(
-                band,
-                x,
+                Band(stack, tile, tiles.height, expert),
+                inner.at[expert, pl.ds(first, few)],
                 (0, tiles.steps),
                 buffers,
                 meta.backend,
-                await_previous_kernel,
+                functools.partial(gpu.await_previous_kernel, meta.backend),
                 tiles.in_warps,
             )
 
-            @pl.loop(0, jnp.sum((routed != _NOBODY).astype(jnp.int32)), init_carry=routed)
-            def _(_: jax.Array, left: jax.Array) -> jax.Array:
-                routed_row = left.min()
-                row, choice = gpu.div(routed_row, per_token), gpu.rem(routed_row, per_token)
-                column = jnp.where(gpu.iota(total.shape, 1) == row, total, 0.0).sum(axis=1)
-                column *= weights[choice, row]
+            def store(i: jax.Array, taker: jax.Array) -> None:
+                row, choice = gpu.div(taker, per_token), gpu.rem(taker, per_token)
+                column = _column(total, row if rows == few else i) * weights[choice, row]
                 gpu.write_unaligned(out.at[row, choice, mine], column.astype(out.dtype))
-                return jnp.where(left == routed_row, _NOBODY, left)
+
+            if rows > few and not meta.backend.hopper:
+                portable.barrier(meta.backend)  # Frees the stages for another pass.
+            return _each_taker(left, jnp.minimum(_takers(left), few), store)
+
+        def run(expert: jax.Array, routed: jax.Array) -> None:
+            if rows == few:
+                multiply(expert, 0, routed)
+                return
+            passes = gpu.div(_takers(routed) + (few - 1), few)
+            lax.fori_loop(0, passes, lambda i, left: multiply(expert, i * few, left), routed)
 
         # A kernel must not end before the one that it follows.
         pl.when(alive == 0)(lambda: gpu.await_previous_kernel(meta.backend))
-        pl.when(_may_run(grid, alive))(lambda: _if_needed(grid, alive, experts, run))
+        _unless_dead(grid, alive, lambda: _if_needed(grid, alive, experts, run))
 
     grid = _grid(routes, stack, tiles)
     out = jax.ShapeDtypeStruct((rows, per_token, width), inner.dtype)
-    scratch = {"buffers": _buffers(rows, stack, tiles, meta.backend)}
+    scratch = {"buffers": _buffers(few, stack, tiles, meta.backend)}
     kernel = gpu.launch(
         experts_down, meta.backend, out, grid, scratch, auto_barriers=meta.backend.hopper
     )

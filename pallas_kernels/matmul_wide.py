@@ -1,6 +1,7 @@
 """The matmul kernel for many rows, which is bound by the tensor cores."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -41,6 +42,7 @@ _WIDE = {
     WideTiles(128, 32): 0.3,
 }
 _WIDE_TILED = {WideTiles(128, 256): 1.0, WideTiles(128, 128): 0.85}
+_GRAIN = 32  # Rows that are copied at a time, of a tile that may be partly filled.
 
 
 def wide_tiles(rows: int, weight: Operand, gated: bool, cores: int, parts: int = 1) -> WideTiles:
@@ -69,10 +71,12 @@ def wide_kernel(
     owner: jax.Array | None = None,
     split: Split | None = None,
     gains: jax.Array | None = None,
+    filled: jax.Array | None = None,
 ) -> jax.Array:
     """For many rows: persistent blocks, each one warpgroup that loads and two that compute.
 
     With `owner`, the weight is a stack, and tile `i` of rows is multiplied by `weight[owner[i]]`.
+    With `filled`, only that tile's first `filled[i]` rows matter, which saves copying the others.
     With `split`, the result is [rows, parts, n]. `gains`, f32[rows], multiply each row's sums.
     Only the left operand can come from registers, so a `Tiled` weight's product is transposed.
     A `Rounded` input takes an FP8 weight as it is, and scales the sum of each unit's columns.
@@ -93,11 +97,12 @@ def wide_kernel(
     )
     stages = min(10, (hopper.SHARED_BYTES - staging) // stage_bytes)
     band = tiles.band // tiles.rows
+    grain = tiles.rows if filled is None else _GRAIN
 
     def matmul(
         given: tuple[Ref, ...], out: Ref, xs: Ref, ws: Ref, outs: Ref, full: Ref, empty: Ref
     ) -> None:
-        live, inputs, weight, owners, row_gains = given
+        live, inputs, weight, owners, row_gains, fills = given
         x: Ref = inputs.codes if rounded else inputs
         gpu.await_previous_kernel(meta.backend)
         core, warpgroup = lax.axis_index("core"), lax.axis_index("warpgroup")
@@ -116,15 +121,22 @@ def wide_kernel(
             i, j, part = place(turn)
             columns = Band(weight, j, tiles.columns, None if owner is None else owners[i])
 
+            # A barrier counts its copies, so the last rows in use stand in for the others.
+            last = 0 if filled is None else gpu.div(fills[i] - 1, grain)
+            first = i * (tiles.rows // grain)
+            sources = [
+                first,
+                *(first + jnp.minimum(g, last) for g in range(1, tiles.rows // grain)),
+            ]
+
             @pl.loop(0, steps)
             def _(step: jax.Array) -> None:
                 stage = hopper.await_stage(empty, turn * steps + step, stages)
                 step = part * steps + step if split else step
-                for source, to in (
-                    (x.at[block(i, tiles.rows), block(step, depth)], xs),
-                    (columns.tile(step, depth), ws),
-                ):
-                    plgpu.copy_gmem_to_smem(source, to.at[stage], full.at[stage])
+                for g, source in enumerate(sources):
+                    some = x.at[block(source, grain), block(step, depth)]
+                    plgpu.copy_gmem_to_smem(some, xs.at[stage, block(g, grain)], full.at[stage])
+                plgpu.copy_gmem_to_smem(columns.tile(step, depth), ws.at[stage], full.at[stage])
 
         def product(turn: jax.Array, own: Band | None) -> jax.Array:
             """`own` is the warpgroup's half of a `Tiled` weight."""
@@ -169,7 +181,9 @@ def wide_kernel(
             mine = inputs.scales.at[block(place(turn)[0], tiles.rows)]
             return operands.scaled_columns(total, mine)
 
-        def send(count: int, value: jax.Array, top: jax.Array, part: Any, left: jax.Array) -> None:
+        def send(
+            count: int, value: jax.Array, top: jax.Array, part: Any, left: jax.Array, end: Any
+        ) -> None:
             staged = outs.at[warpgroup, count % exits]
             plgpu.wait_smem_to_gmem(min(count, exits - 1), wait_read_only=True)
             if tiled:
@@ -178,11 +192,19 @@ def wide_kernel(
                 staged[...] = value.astype(dtype)
             plgpu.commit_smem()
             here = (part, pl.ds(left, piece)) if split else (pl.ds(left, piece),)
-            plgpu.copy_smem_to_gmem(staged, out.at[pl.ds(top, 64), *here])
+            if filled is None:
+                plgpu.copy_smem_to_gmem(staged, out.at[pl.ds(top, 64), *here])
+                return
+            for r in range(0, 64, grain):
+                some = staged.at[pl.ds(r, grain)], out.at[pl.ds(top + r, grain), *here]
+                pl.when(top + r < end)(functools.partial(plgpu.copy_smem_to_gmem, *some))
+
+        def end_of(i: jax.Array) -> Any:
+            return None if filled is None else i * tiles.rows + fills[i]
 
         def compute_dense(turn: jax.Array) -> None:
             i, j, part = place(turn)
-            factors = None
+            factors, end = None, end_of(i)
             if gains is not None:
                 mine = row_gains.at[block(2 * i + warpgroup, half)]
                 factors = gpu.read(mine, gpu.WGMMA.reduce(1))
@@ -196,12 +218,19 @@ def wide_kernel(
                     value = total[r : r + 64, c : c + piece]
                 if epilogue is Epilogue.SQUARED:
                     value = squared_relu(value)
-                send(count, value, i * tiles.rows + warpgroup * half + r, part, j * out_columns + c)
+                send(
+                    count,
+                    value,
+                    i * tiles.rows + warpgroup * half + r,
+                    part,
+                    j * out_columns + c,
+                    end,
+                )
 
         def compute_tiled(turn: jax.Array) -> None:
             i, j, part = place(turn)
             own = Band(weight, 2 * j + warpgroup, half, None if owner is None else owners[i])
-            factors = own.factors()
+            factors, end = own.factors(), end_of(i)
             total = product_fp8(turn, own) if rounded else product(turn, own)
             total = operands.scaled(total, factors)
             if gains is not None:
@@ -210,7 +239,7 @@ def wide_kernel(
             for c in range(0, len(total), piece):
                 for r in range(0, tiles.rows, 64):
                     value = total[c : c + piece, r : r + 64]
-                    send(0, value, i * tiles.rows + r, part, own.index * len(total) + c)
+                    send(0, value, i * tiles.rows + r, part, own.index * len(total) + c, end)
 
         @pl.when(warpgroup == 2)
         def _() -> None:
@@ -228,9 +257,9 @@ def wide_kernel(
         "xs": gpu.operand((stages, tiles.rows, depth), values.dtype),
         "ws": operands.buffer(weight, stages, tiles.columns, depth),
         "outs": gpu.operand((2, exits, 64, piece), dtype),
-        "full": plgpu.Barrier(num_arrivals=2, num_barriers=stages),
+        "full": plgpu.Barrier(num_arrivals=1 + tiles.rows // grain, num_barriers=stages),
         "empty": plgpu.Barrier(num_arrivals=2, num_barriers=stages),
     }
     out = jax.ShapeDtypeStruct((rows, parts, n) if split else (rows, n // 2 if gated else n), dtype)
     kernel = gpu.launch(matmul, meta.backend, out, {"core": cores}, scratch, 3, f"wide_{n}x{k}")
-    return kernel((meta.live, x if rounded else values, weight, owner, gains))
+    return kernel((meta.live, x if rounded else values, weight, owner, gains, filled))

@@ -17,8 +17,8 @@ from tests.kernels.test_experts import Prefill
 from tests.kernels.weights import quantised
 
 WIDTH, INNER, EXPERTS = 256, 128, 3
-# The decode rows land in both halves of a tile.
-PROMPT, DECODE = (128, 90), (8, 5)  # Rows, and how many are live.
+# The decode rows land in both halves of a tile, and are more than `down` takes in one pass.
+PROMPT, DECODE = (128, 90), (32, 29)  # Rows, and how many are live.
 CASES = [("mosaic", None)]
 if THOROUGH:
     CASES += [("portable", None), ("mosaic", "fp8_channel"), ("portable", "fp8_channel")]
