@@ -20,7 +20,8 @@ from pallas_kernels.recurrent import TAPS
 from pallas_kernels.tiles import rounded, scan_tiles
 
 L2_EPS = 1e-6
-_FEW_ROWS = 1024  # Up to here, whole chunks would leave cores idle.
+# Up to so many rows, the height of a piece. Whole chunks would leave cores idle.
+_HEIGHTS = {256: 8, 1024: 16}
 
 
 def op(tiles: int, size: int, keys: int = 0) -> Op:
@@ -87,7 +88,7 @@ def _kernel(
     """Each warp walks one tile through a piece of a chunk, with the window in registers."""
     rows, burst, layout = len(projected), 8, gpu.row_layout()
     tiles, size = taps.shape[1:]
-    height = GRID // 4 if rows <= _FEW_ROWS else GRID
+    height = next((height for most, height in _HEIGHTS.items() if rows <= most), GRID)
 
     def convolution(live: Ref, projected: Ref, before: Ref, taps: Ref, out: Ref) -> None:
         first, team = lax.axis_index("piece") * height, lax.axis_index("team")

@@ -20,6 +20,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import GRID, arch, gdn, gdn_log, gpu, recurrent
 from pallas_kernels.gdn import Heads, Weights
@@ -30,29 +31,23 @@ from pallas_kernels.tiles import EXACT
 _LEVELS = (2, 4, 8, 16, 32)
 
 
-def chunk_gates(
-    projected: jax.Array, weights: Weights, meta: PrefillMetadata, heads: Heads
-) -> tuple[jax.Array, jax.Array]:
-    """beta and g, each f32[rows, value]."""
-    columns = projected[:, heads.b :][:, : 2 * heads.value]
-    return recurrent.chunk_gates(lambda ba: gdn.gates(ba, weights), columns, meta)
-
-
 def scan(
     mixed: jax.Array,
-    beta: jax.Array,
-    g: jax.Array,
+    projected: jax.Array,
+    weights: Weights,
     rec: jax.Array,
     meta: PrefillMetadata,
     heads: Heads,
 ) -> tuple[jax.Array, jax.Array]:
     """mixed: q, k and v as [rows, mixed, size]. Returns [rows, value, size] and the new `rec`."""
     if not meta.backend.has_kernel(gdn.op(heads)):
+        columns = projected[:, heads.b :][:, : 2 * heads.value]
+        beta, g = recurrent.chunk_gates(lambda ba: gdn.gates(ba, weights), columns, meta)
         return _scan_xla(mixed, beta, g, rec, meta, heads)
     rows = len(mixed)
     mixed = mixed.reshape(rows, -1)
-    gates = recurrent.by_head(beta, g)
-    out, rec = _scan_kernel(mixed, *_solve_kernel(mixed, gates, meta, heads), rec, meta, heads)
+    solved = _solve_kernel(mixed, projected, weights, meta, heads)
+    out, rec = _scan_kernel(mixed, *solved, rec, meta, heads)
     return out.reshape(rows, heads.value, heads.size), rec
 
 
@@ -87,24 +82,28 @@ def _scan_xla(
 
 
 def _solve_kernel(
-    mixed: jax.Array, gates: jax.Array, meta: PrefillMetadata, heads: Heads
+    mixed: jax.Array, projected: jax.Array, weights: Weights, meta: PrefillMetadata, heads: Heads
 ) -> tuple[jax.Array, jax.Array]:
     """All that does not depend on the state, for every chunk and head at once.
 
     Returns `solve` and `(q @ k.T) * mask` as [chunks, value, 2 * GRID, GRID], and exp(g) and
     exp(g[-1] - g) as f32[chunks, value, 2 * GRID].
     """
-    backend, chunks, size, square = meta.backend, len(gates), heads.size, (GRID, GRID)
+    backend, chunks, size, square = meta.backend, len(meta.slot), heads.size, (GRID, GRID)
 
     def gdn_solve(
         live: Ref,
+        lengths: Ref,
         mixed: Ref,
-        gates: Ref,
+        projected: Ref,
+        rates: Ref,
+        biases: Ref,
         squares: Ref,
         decays: Ref,
         qk: Ref,
         halves: Ref,
         staged: Ref,
+        own: Ref,
         decay_out: Ref,
         full: Ref,
     ) -> None:
@@ -117,14 +116,24 @@ def _solve_kernel(
                 key = i * heads.key + gpu.div(head, heads.group)
                 source = mixed.at[block(chunk, GRID), block(key, size)]
                 arch.copy_in(backend, source, qk.at[block(i, GRID)], full)
-            own = gates.at[chunk, head]
-            beta, g = (gpu.read(own.at[i], WGMMA.reduce(1)) for i in (0, 1))
+            row, column = gpu.iota(square, 0), gpu.iota(square, 1)
+            b, a = (
+                gpu.read(projected.at[block(chunk, GRID), first + head], WGMMA.reduce(1))
+                for first in (heads.b, heads.b + heads.value)
+            )
+            real = (
+                plgpu.broadcasted_iota(jnp.int32, (GRID,), 0, layout=WGMMA.reduce(1))
+                < lengths[chunk]
+            )
+            own[0] = beta = jnp.where(real, gpu.sigmoid(b), 0.0)
+            own[2] = jnp.where(real, rates[head] * gpu.softplus(a + biases[head]), 0.0)
+            log_decays = gpu.per_column(gpu.read(own.at[2], WGMMA.reduce(0)), row)
+            own[1] = g = jnp.where(column <= row, log_decays, 0.0).sum(axis=1)
             decay_out[:GRID] = jnp.exp(g)
             decay_out[GRID:] = jnp.exp(own[1, GRID - 1] - g)
             arch.await_copies_in(backend, full)
             both = arch.product(backend, qk, qk.at[GRID:].transpose((1, 0)))
             qs, ks = both[:GRID], both[GRID:]
-            row, column = gpu.iota(square, 0), gpu.iota(square, 1)
             gap = gpu.per_row(g, qs) - gpu.per_column(gpu.read(own.at[1], WGMMA.reduce(0)), qs)
             decay_mask = jnp.exp(jnp.where(column <= row, gap, -jnp.inf))
             staged[GRID:] = (qs * decay_mask).astype(staged.dtype)
@@ -152,6 +161,7 @@ def _solve_kernel(
         "qk": gpu.operand((2 * GRID, size)),
         "halves": gpu.operand((2, *square), jnp.float16),
         "staged": gpu.operand((2 * GRID, GRID)),
+        "own": gpu.plain((3, GRID)),  # Each token's beta, g and log decay.
         "decay_out": gpu.plain((2 * GRID,)),
         "full": arch.copy_barrier(backend, num_arrivals=2),
     }
@@ -160,7 +170,8 @@ def _solve_kernel(
         jax.ShapeDtypeStruct((chunks, heads.value, 2 * GRID), jnp.float32),
     )
     grid = {"chunk": chunks, "head": heads.value}
-    return gpu.launch(gdn_solve, backend, out, grid, scratch)(meta.live, mixed, gates)
+    kernel = gpu.launch(gdn_solve, backend, out, grid, scratch)
+    return kernel(meta.live, meta.length, mixed, projected, weights.rate, weights.bias)
 
 
 def _scan_kernel(

@@ -190,7 +190,7 @@ def _step_kernel(
                     total += window[older] * tap[older]
                 mixed.append(gpu.silu(total))
                 vectors[i] = mixed[i]
-            decay = jnp.exp(rate * (jnp.maximum(a, 0.0) + jnp.log(1.0 + jnp.exp(-jnp.abs(a)))))
+            decay = jnp.exp(rate * gpu.softplus(a))
 
             # Two barriers do: what is stored before one is read by other threads before the next.
             portable.barrier(backend)

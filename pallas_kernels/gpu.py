@@ -149,6 +149,16 @@ def silu(x: jax.Array) -> jax.Array:
     return x * sigmoid(x)
 
 
+def softplus(x: jax.Array) -> jax.Array:
+    return jnp.maximum(x, 0.0) + jnp.log(1.0 + jnp.exp(-jnp.abs(x)))
+
+
+def rank(value: jax.Array) -> jax.Array:
+    """Integers in the order of the floats, with one zero. A warp reduces those in one step."""
+    bits = lax.bitcast_convert_type(value, jnp.int32)
+    return jnp.where(bits < 0, -(2**31) - bits, bits)
+
+
 def write_transposed(ref: Ref, value: jax.Array) -> None:
     """Stores an accumulator's transpose."""
     ref.transpose((1, 0))[...] = plgpu.layout_cast(

@@ -18,7 +18,13 @@ from jax import lax
 from pallas_kernels import activations, matmul_portable, quantised, tiled
 from pallas_kernels.backend import Backend, Op
 from pallas_kernels.epilogues import GROUP, Epilogue, squared_relu
-from pallas_kernels.matmul_narrow import NARROW_ROWS, narrow_kernel, narrow_tiles, split_of
+from pallas_kernels.matmul_narrow import (
+    NARROW_ROWS,
+    halved_tiles,
+    narrow_kernel,
+    narrow_tiles,
+    split_of,
+)
 from pallas_kernels.matmul_wide import wide_kernel, wide_tiles
 from pallas_kernels.matrices import GateAndUp, Joined, Matrix, is_packed
 from pallas_kernels.metadata import Metadata
@@ -109,10 +115,10 @@ def _dense_dot(x: jax.Array, weight: jax.Array) -> jax.Array:
     return lax.optimization_barrier(product).T
 
 
-def projects_in_kernels(weight: Matrix, backend: Backend) -> bool:
+def projects_in_kernels(weight: Matrix, backend: Backend, gated: bool = False) -> bool:
     """Whether `project` leaves no product to XLA."""
     parts = weight.parts if isinstance(weight, Joined) else (weight,)
-    return all(_has_kernel(part, backend) for part in parts)
+    return all(_has_kernel(part, backend, gated) for part in parts)
 
 
 def _has_kernel(weight: Matrix, backend: Backend, gated: bool = False) -> bool:
@@ -126,7 +132,7 @@ def _project(
 ) -> jax.Array:
     gated, backend = epilogue is Epilogue.GATED, meta.backend
     parts = weight.parts if isinstance(weight, Joined) else (weight,)
-    kernels = all(_has_kernel(part, backend, gated) for part in parts)
+    kernels = projects_in_kernels(weight, backend, gated)
     if kernels and not meta.prefill and len(x) <= NARROW_ROWS:
         tiles = [
             (part, narrow_tiles(len(x), part, weight.shape[0], backend, gated=gated, split=False))
@@ -135,6 +141,8 @@ def _project(
         return narrow_kernel(x, tiles, meta, dtype, epilogue)
     if len(parts) > 1:
         return jnp.concatenate([_project(x, part, meta, dtype, epilogue) for part in parts], axis=1)
+    if kernels and not gated and (halves := halved_tiles(len(x), weight, backend)):
+        return narrow_kernel(x, [(weight, halves)], meta, dtype, epilogue, pieces=2)
     if kernels:
         return _wide(x, weight, meta, dtype, epilogue)
     fp8 = activations.wanted(meta)

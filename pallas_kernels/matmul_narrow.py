@@ -73,6 +73,18 @@ def narrow_tiles(
     return NarrowTiles(depth, stages, pl.cdiv(length, depth), parts, suits_warps(weight, rows))
 
 
+def halved_tiles(rows: int, weight: Operand, backend: Backend) -> NarrowTiles | None:
+    """For a short prompt in two pieces, if each block then has a core to itself.
+
+    The wide kernel's few blocks would each read all the rows, and be bound by that.
+    """
+    (n, k), dense = weight.shape, backend.hopper and not isinstance(weight, Tiled)
+    if not (dense and rows == NARROW_ROWS and 2 * n // GROUP <= backend.cores):
+        return None
+    depth = _DEPTH if k >= _DEPTH else GROUP
+    return NarrowTiles(depth, _stages(rows // 2, weight, GROUP, _DEPTH, 1), pl.cdiv(k, depth))
+
+
 def suits_warps(weight: Operand, rows: int) -> bool:
     """On an H200, `mma` is faster than `wgmma` at 8 rows, and slower at 32."""
     return isinstance(weight, Tiled) and rows <= 16
@@ -181,9 +193,13 @@ def narrow_kernel(
     meta: Metadata,
     dtype: Any,
     epilogue: Epilogue,
+    pieces: int = 1,
 ) -> jax.Array:
-    """`x` times weights that lie one above the other. Each part of K gets columns of its own."""
-    (rows, k), parts = x.shape, weights[0][1].parts
+    """`x` times weights that lie one above the other. Each part of K gets columns of its own.
+
+    A block takes one of so many `pieces` of the rows.
+    """
+    rows, k, parts = len(x) // pieces, x.shape[1], weights[0][1].parts
     height = 2 * GROUP if epilogue is Epilogue.GATED else GROUP
     counts = [weight.shape[0] // height for weight, _ in weights]
     plans = [_fitted(tiles, weight, height, rows, meta.backend) for weight, tiles in weights]
@@ -197,15 +213,16 @@ def narrow_kernel(
 
     def matmul(given: Any, out: Ref, own: Any, staged: Ref, full: Any) -> None:
         tile, part = lax.axis_index("tile"), lax.axis_index("part")
+        mine = block(lax.axis_index("piece"), rows) if pieces > 1 else slice(None)
 
         def place() -> Ref:
-            return out.at[:, block(part * sum(counts) + tile, GROUP)]
+            return out.at[mine, block(part * sum(counts) + tile, GROUP)]
 
         def run(i: int, xs: Ref, ws: Ref) -> None:
             (x, weight), steps = given[i], plans[i].steps
             total = stream_product(
                 Band(weight, tile - sum(counts[:i]), height),
-                x,
+                x.at[mine],
                 (part * steps, steps),
                 (ws, xs, full[i]),
                 meta.backend,
@@ -228,8 +245,9 @@ def narrow_kernel(
         "staged": exit_buffer(meta.backend, rows, dtype),
         "full": [arrivals(meta.backend, tiles.stages) for tiles in plans],
     }
-    out = jax.ShapeDtypeStruct((rows, parts * sum(counts) * GROUP), dtype)
+    out = jax.ShapeDtypeStruct((len(x), parts * sum(counts) * GROUP), dtype)
     grid, name = {"tile": sum(counts), "part": parts}, f"narrow_{sum(counts) * height}x{k}"
+    grid |= {"piece": pieces} if pieces > 1 else {}
     synced = meta.backend.hopper
     kernel = gpu.launch(matmul, meta.backend, out, grid, scratch, name=name, auto_barriers=synced)
     return kernel([(operands.in_order(x, weight), weight) for weight, _ in weights])

@@ -94,12 +94,6 @@ def _logit_parts(x: jax.Array, weight: jax.Array, meta: Metadata) -> jax.Array:
     return out.reshape(len(x), parts, -1)
 
 
-def _rank(score: jax.Array) -> jax.Array:
-    """Integers in the order of the floats, with one zero."""
-    bits = lax.bitcast_convert_type(score, jnp.int32)
-    return jnp.where(bits < 0, 0 - (bits & 0x7FFFFFFF), bits)
-
-
 def _best(rank: jax.Array, column: jax.Array) -> jax.Array:
     """The first column of each row's highest rank."""
     return jnp.where(rank == per_row(rank.max(axis=1), rank), column, 2**31 - 1).min(axis=1)
@@ -120,11 +114,11 @@ def _top(rank: jax.Array, column: jax.Array, count: int) -> list[jax.Array]:
 def _within_best_groups(score: jax.Array, column: jax.Array, routing: Routing) -> jax.Array:
     """The ranks of `score`, but never outside the top groups."""
     size = routing.experts // routing.groups
-    rank, group = _rank(score), gpu.div(column, size)
+    rank, group = gpu.rank(score), gpu.div(column, size)
     standing = jnp.where(group < routing.groups, rank, _NEVER)
     for g in range(routing.groups):
         first, second = _top(jnp.where(group == g, rank, _NEVER), column, 2)
-        total = _rank(_at(score, column, first) + _at(score, column, second))
+        total = gpu.rank(_at(score, column, first) + _at(score, column, second))
         standing = jnp.where(group == g, per_row(total, rank), standing)
     for _ in range(routing.top_groups):
         best_group = gpu.div(_best(standing, column), size)
@@ -142,7 +136,7 @@ def _choose(
     if routing.top_groups < routing.groups:
         rank = _within_best_groups(score, column, routing)
     else:
-        rank = _rank(score)
+        rank = gpu.rank(score)
     experts = _top(jnp.where(column < routing.experts, rank, _NEVER), column, routing.top_k)
     weights = [_at(values, column, expert) for expert in experts]
     if not routing.sigmoid:

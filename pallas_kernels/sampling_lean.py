@@ -119,7 +119,7 @@ def _survey(logits: jax.Array, given: _Given | None, meta: Metadata) -> _Spans:
             peak = jnp.maximum(x.max(axis=1), -_LARGEST)  # Finite, even if no logit is.
             odds = jnp.exp(x - per_row(peak, x)).sum(axis=1)
             own = first + _iota(peak.shape, 0, layout.reduce(1)) >= tile * _HEIGHT
-            rank = jnp.where(own, _rank(adjusted.max(axis=1)), _NEVER)
+            rank = jnp.where(own, gpu.rank(adjusted.max(axis=1)), _NEVER)
             for ref, value in zip(out, (rank, peak, jnp.where(own, odds, 0.0)), strict=True):
                 value = plgpu.layout_cast(value, layout.reduce(1))
                 gpu.write_unaligned(ref.at[row, block(tile, _HEIGHT)], value)
@@ -154,7 +154,7 @@ def _choose(
             if given:
                 words = [jnp.broadcast_to(given.mask[row, span, i], x.shape) for i in range(_WORDS)]
                 x = _adjust(x, ids, column, words, given, row, span, in_warp)
-            rank = _rank(x)
+            rank = gpu.rank(x)
             after = jnp.where(best == last_rank, last_id, -1)
             token = _least((rank == best) & (ids > after), ids, size - 1)
             left = (rank < best) | ((rank == best) & (ids > token))
@@ -213,7 +213,7 @@ def _draw(
     wanted = jnp.where(top_p < 1, top_p * total, _LARGEST)
     kept = (place < count) & (before < wanted) & (jnp.exp(scaled) >= field(Field.MIN_P))
     noise = _gumbel([field(name) for name in NOISE_KEY], ids)
-    scores = _rank(jnp.where(kept | (place == 0), scaled + rounded(noise), -jnp.inf))
+    scores = gpu.rank(jnp.where(kept | (place == 0), scaled + rounded(noise), -jnp.inf))
     return _least((scores == scores.max()) & (place < count), ids, size - 1)
 
 
@@ -286,12 +286,6 @@ def _field(settings: Ref, row: jax.Array, like: jax.Array, name: Field) -> jax.A
     if name < Field.TEMPERATURE:
         return word
     return lax.bitcast_convert_type(jnp.broadcast_to(word, like.shape), jnp.float32)
-
-
-def _rank(value: jax.Array) -> jax.Array:
-    """Integers in the order of the floats, with one zero. A warp reduces those in one step."""
-    bits = lax.bitcast_convert_type(value, jnp.int32)
-    return jnp.where(bits < 0, _NEVER - bits, bits)
 
 
 def _value(rank: jax.Array) -> jax.Array:

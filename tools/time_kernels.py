@@ -91,8 +91,9 @@ def time_gdn(tokens: int) -> float:
     def layer(state: RecurrentState, inputs: Any, meta: PrefillMetadata) -> RecurrentState:
         projected, weights = inputs
         mixed, conv = convolution.convolve(projected, weights.taps, state.conv, meta, GDN.key)
-        beta, g = gdn_scan.chunk_gates(projected, weights, meta, GDN)
-        return RecurrentState(conv, gdn_scan.scan(mixed, beta, g, state.rec, meta, GDN)[1])
+        return RecurrentState(
+            conv, gdn_scan.scan(mixed, projected, weights, state.rec, meta, GDN)[1]
+        )
 
     wide = functools.partial(normal, dtype=jnp.float32)
     taps, rate = wide(TAPS, GDN.mixed, GDN.size), jnp.full(GDN.value, -0.05)

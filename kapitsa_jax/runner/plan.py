@@ -36,7 +36,7 @@ from pallas_kernels.tiled import Tiled
 _LEAST_MIXED_ROWS = 17
 _LEAST_MIXED_TOKENS = 1024  # A smaller program would read the same experts, and save little.
 # Of prefill. The next size's tiles would leave many cores idle on so few rows.
-_HOPPER_ROWS = (NARROW_ROWS, 1536)
+_HOPPER_ROWS = (NARROW_ROWS, 768, 1536)
 
 
 @dataclasses.dataclass(frozen=True)

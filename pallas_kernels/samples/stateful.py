@@ -236,9 +236,8 @@ def scan(meta: PrefillMetadata, heads: gdn.Heads, columns: int) -> Any:
     x = x[0] + x[1:]
     x[:, : 2 * heads.key] /= np.linalg.norm(x[:, : 2 * heads.key], axis=2, keepdims=True)
     mixed = _with_dead_rows(jnp.asarray(x, BF16), len(projected))
-    beta, g = gdn_scan.chunk_gates(projected, weights, meta, heads)
     rec = with_stale_logs(state.rec, heads, meta.backend)
-    out, rec = gdn_scan.scan(mixed, beta, g, rec, meta, heads)
+    out, rec = gdn_scan.scan(mixed, projected, weights, rec, meta, heads)
     return out[: 3 * GRID], flushed(rec, (0, 1, 3), meta.backend)
 
 

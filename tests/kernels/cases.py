@@ -74,6 +74,13 @@ def project(backend, prefill):
     return matmul.project(x, weight, meta)[:live]
 
 
+@case(prefill=())
+def project_short(backend):
+    """Both halves of the rows are live, and the last tile of K hangs over the edge."""
+    meta, x = chunks(backend).replace(live=ints(70)), activations(0, 2 * GRID, 70, 320)
+    return matmul.project(x, normal(1, 64, 320, scale=0.05), meta)[:70]
+
+
 @case(**BOTH)
 def project_gated(backend, prefill):
     meta, height, live = step(backend, prefill)
@@ -209,9 +216,8 @@ def scan(backend):
     projected, weights, state = stateful.gdn_inputs(meta, GDN, GDN_COLUMNS)
     x = projected[:, : GDN.mixed * GDN.size].reshape(-1, GDN.mixed, GDN.size)
     mixed = convolution.mix([x] * TAPS, weights.taps, GDN.key).astype(BF16)
-    beta, g = gdn_scan.chunk_gates(projected, weights, meta, GDN)
     rec = stateful.with_stale_logs(state.rec, GDN, backend)
-    out, rec = gdn_scan.scan(mixed, beta, g, rec, meta, GDN)
+    out, rec = gdn_scan.scan(mixed, projected, weights, rec, meta, GDN)
     return out[: 3 * GRID], stateful.flushed(rec, (0, 1, 3), backend)
 
 

@@ -127,8 +127,7 @@ class GatedDeltaNet:
         projected = matmul.project(x, params["in"], meta)
         if isinstance(meta, PrefillMetadata):
             mixed, conv = convolution.convolve(projected, weights.taps, fixed.conv, meta, heads.key)
-            beta, g = gdn_scan.chunk_gates(projected, weights, meta, heads)
-            out, rec = gdn_scan.scan(mixed, beta, g, fixed.rec, meta, heads)
+            out, rec = gdn_scan.scan(mixed, projected, weights, fixed.rec, meta, heads)
             out = norm.gated_norm(out, projected, heads.mixed, weights.scale, meta, self.eps)
             fixed = RecurrentState(conv, rec)
         else:
