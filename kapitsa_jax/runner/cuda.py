@@ -86,12 +86,15 @@ class Driver:
         weakref.finalize(graph, self._library.cuGraphExecDestroy, graph.handle).atexit = False
         return graph
 
-    def launch(self, graph: Graph, inputs: Iterable[tuple[int, np.ndarray]]) -> None:
-        """First copies each input to its address. The inputs are free once this returns."""
+    def write(self, stream: c_void_p, arrays: Iterable[tuple[int, np.ndarray]]) -> None:
+        """Copies each array to its address, in the stream's order. They are free on return."""
         with self._current():
-            for to, given in inputs:
+            for to, given in arrays:
                 source, size = c_void_p(given.ctypes.data), c_size_t(given.nbytes)
-                self._call("cuMemcpyHtoDAsync_v2", c_uint64(to), source, size, graph.stream)
+                self._call("cuMemcpyHtoDAsync_v2", c_uint64(to), source, size, stream)
+
+    def launch(self, graph: Graph) -> None:
+        with self._current():
             self._call("cuGraphLaunch", graph.handle, graph.stream)
 
     @contextlib.contextmanager

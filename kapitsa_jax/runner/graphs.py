@@ -58,7 +58,8 @@ class Replay:
         if self.graph and all(map(self._is_in_place, range(len(arguments)), arguments)):
             each = zip(self._buffers, self._addresses, arguments, strict=True)
             copied = ((at[0], given) for own, at, given in each if own is not None)
-            cuda.driver(0).launch(self.graph, copied)
+            cuda.driver(0).write(self.graph.stream, copied)
+            cuda.driver(0).launch(self.graph)
         else:
             if self.graph:
                 say("A step's arrays have moved, so it has lost its CUDA graph and is slower.")

@@ -181,7 +181,8 @@ class Budget:
         rows = max(self.sizes.step_tokens, _STEP_TOKENS)  # Which decode steps fit in too.
         # The estimate is close for experts, and about three times too high for dense layers.
         margin = 3 / 2 if costs.chosen_share(config) else 2 / 3
-        return math.ceil(margin * costs.working_bytes(config, self.params, rows) / MIB) * MIB
+        step = margin * costs.working_bytes(config, self.params, rows)
+        return math.ceil(max(step, 2 * self.snapshot_pages * self.page_bytes) / MIB) * MIB
 
     @functools.cached_property
     def beside_cache(self) -> int:

@@ -171,12 +171,22 @@ def sample(
     return sampler.sample(logits(config, head, hidden, meta), state, settings, mask, meta, lean)
 
 
+def save(
+    config: Config, backend: Backend, params: None, state: State, row: jax.Array, pages: jax.Array
+) -> tuple[State]:
+    """A step without weights or outputs, as is `restore`."""
+    return (snapshots.save(config, backend, state, row, pages),)
+
+
+def restore(
+    config: Config, params: None, state: State, row: jax.Array, pages: jax.Array
+) -> tuple[State]:
+    return (snapshots.restore(config, state, row, pages),)
+
+
 # The steps that may be replayed from a CUDA graph, by the names in their keys.
 STEPS: dict[str, Callable[..., Any]] = {
-    "prefill": prefill,
-    "decode": decode,
-    "mixed": mixed,
-    "verify": cycle.verify,
+    step.__name__: step for step in (prefill, decode, mixed, cycle.verify, save, restore)
 }
 
 
@@ -277,9 +287,9 @@ def lower_programs(plan: RunnerPlan, start: Start) -> None:
     add("adjust", adjust, sampler_state, ints(), ints(*bias.shape), bias, donate="state")
     add("patch", page_table.patch, table, ints(page_table.PATCH_ENTRIES, 3), donate="table")
     if capacity.snapshot_pages:
-        moving = (state, ints(), ints(capacity.snapshot_pages))
-        add("save", snapshots.save, config, backend, *moving, donate="state")
-        add("restore", snapshots.restore, config, *moving, donate="state")
+        moving = (None, state, ints(), ints(capacity.snapshot_pages))
+        add(("save", 1), save, config, backend, *moving, donate="state")
+        add(("restore", 1), restore, config, *moving, donate="state")
     if config.drafter:
         _add_cycle(plan, sampler_state, add)
     if plan.tower:
@@ -329,7 +339,7 @@ def _add(
         # XLA's own graphs cannot be captured, and launches keep ahead of a prefill without them.
         options["xla_gpu_enable_command_buffer"] = ""
     start(key, lowered, options)
-    if replayed and function is not cycle.verify:  # Whose many outputs are used at once.
+    if replayed and function in (prefill, decode, mixed):  # Others' outputs are used at once.
         _add(plan, start, ("copy", key), graphs.copy, result[1:])
     return result
 

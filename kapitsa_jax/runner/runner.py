@@ -135,6 +135,9 @@ class Runner:
             self._workspace.clear()
             given = (self._step_arguments, self.state, self.plan.graph_bytes)
             self.state, self._workspace = graphs.capture_all(self.replays, *given)
+            self._table.stream = next(
+                (r.graph.stream for r in self.replays.values() if r.graph), None
+            )
 
     def assign(self, slot: int, sampling: Sampling, prompt: Tokens, generated: Tokens) -> None:
         self._sampling[slot], self._settings[slot] = sampling, sampler.encode(sampling)
@@ -317,6 +320,8 @@ class Runner:
 
     def _step_arguments(self, key: Any, state: State) -> tuple[Any, ...]:
         """With None for each input that comes from the host."""
+        if key[0] in ("save", "restore"):
+            return None, state, None, None
         resident = {"last": self._sampler.last, "pages": self._table.covering(())}
         names = programs.input_names(programs.STEPS[key[0]])
         if self.encoder:
@@ -339,7 +344,7 @@ class Runner:
     def _lay_out(self, span: Span, chunks: np.ndarray, saves: list[Any]) -> None:
         """Fills a span's rows of the inputs, and notes which rows of state to save afterwards."""
         count, offsets = len(span.tokens), GRID * np.arange(len(chunks))
-        chunks[:, :GRID] = np.pad(span.tokens, (0, -count % GRID)).reshape(-1, GRID)
+        chunks[:, :GRID].flat[:count] = span.tokens
         chunks[:, programs.SLOT] = span.slot
         chunks[:, programs.POSITION] = span.start + offsets
         chunks[:, programs.LENGTH] = np.minimum(count - offsets, GRID)
@@ -352,8 +357,8 @@ class Runner:
 
     def _move(self, program: str, row: int, pages: Sequence[int]) -> None:
         if self.capacity.snapshot_pages:
-            numbers = np.array(pages, np.int32)
-            self.state = self.programs[program](self.state, np.int32(row), numbers)
+            given = np.array(row, np.int32), np.array(pages, np.int32)
+            (self.state,) = self.programs[program, 1](None, self.state, *given)
 
     def _score(
         self, spans: Sequence[Span], offsets: list[int], hidden: jax.Array
