@@ -1,5 +1,6 @@
 """The engine: requests in, tokens out, over any `Device`. One thread makes all calls."""
 
+import math
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -29,6 +30,9 @@ from kapitsa_jax.tiers.environment import Environment
 from kapitsa_jax.tiers.manager import CacheManager
 
 _POLL_SECONDS = 0.0002  # While a request waits for a read or a mask.
+# Starting a copy down takes a millisecond, which is free while the device computes. So an idle
+# engine starts none for this long after a request has come or ended, as another often follows.
+_GRACE_SECONDS = 0.005
 
 
 class Engine:
@@ -49,6 +53,7 @@ class Engine:
         self._tiers = tiers
         self._clock = clock
         self._stats = Stats()
+        self._grace_until = -math.inf
         self._env = Environment(clock, files or LocalFiles(), executor, policy, bucket)
         self._constraints = Constraints(self.capacity.vocab_size)
         self._open(namespace)
@@ -117,6 +122,7 @@ class Engine:
         else:
             self._constraints.add(request, request.grammar)
         self._stats.requests += 1
+        self._grace_until = self._clock.monotonic() + _GRACE_SECONDS
 
     def cancel(self, request_id: int) -> None:
         """Ends a request without further output. The prefill already done stays cached."""
@@ -149,7 +155,8 @@ class Engine:
         interrupts.deliver()  # Between steps, an exception leaves the engine whole.
         if self.closed:
             return []
-        self._cache.poll()
+        in_grace = self._clock.monotonic() < self._grace_until
+        self._cache.poll(gives_way=in_grace and not self._scheduler.running)
         outputs = self._constraints.failures()
         for failure in outputs:
             self.cancel(failure.request)
@@ -159,6 +166,7 @@ class Engine:
         for output in outputs:
             if output.is_last:
                 self._constraints.remove(output.request)
+                self._grace_until = self._clock.monotonic() + _GRACE_SECONDS
         if not self.busy:
             self._check_idle()
         return outputs

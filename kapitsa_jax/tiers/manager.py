@@ -270,9 +270,9 @@ class CacheManager:
         """Whether pages are on their way up or down."""
         return self._tiers.saver.busy or self._tiers.loader.busy
 
-    def poll(self) -> None:
-        """Moves the copies on. It never waits."""
-        self._tiers.poll()
+    def poll(self, gives_way: bool) -> None:
+        """Moves the copies on without waiting. If it `gives_way`, new ones may stay queued."""
+        self._tiers.poll(gives_way)
 
     def timeout(self) -> float | None:
         """Seconds until the next `poll` is needed, if one is."""

@@ -33,6 +33,8 @@ _MOST_SETTLE_SECONDS = 300.0  # When the write budget is nearly spent.
 _REUSED_SHARE = 3 / 4  # Of the write budget's bucket, which one-off prompts leave alone.
 _WRITE_BYTES = 128 << 20  # Of blocks in the one write that is queued at a time.
 _UPLOAD_PAGES = 32  # Held in host memory for the bucket at a time.
+_BACKLOG = 32  # Checkpoints queued for the host, beyond which their copies give way to nothing.
+_TIERS: tuple[Tier, ...] = ("host", "disk", "remote")
 
 
 class Saver:
@@ -64,6 +66,10 @@ class Saver:
     @property
     def busy(self) -> bool:
         return bool(self._tasks or self._for_host)
+
+    @property
+    def is_behind(self) -> bool:
+        return len(self._for_host) > _BACKLOG
 
     def due_in(self) -> float | None:
         """Seconds until a write may be due."""
@@ -110,8 +116,9 @@ class Saver:
         else:
             self._write_soon(checkpoint)
 
-    def poll(self) -> None:
-        while self._advance("host") | self._advance("disk") | self._advance("remote"):
+    def poll(self, starts: bool = True) -> None:
+        """Without `starts`, it only moves on the copies that are under way."""
+        while sum(self._advance(tier, starts) for tier in _TIERS):
             pass
 
     def abandon(self, tag: bytes) -> None:
@@ -124,9 +131,9 @@ class Saver:
         self._tasks.clear()
         self._download.forget()
 
-    def _advance(self, tier: Tier) -> bool:
+    def _advance(self, tier: Tier, starts: bool) -> bool:
         """Moves a tier's copy on, or starts its next. Returns whether one ended."""
-        if (task := self._tasks.pop(tier, None) or self._start(tier)) is None:
+        if not (task := self._tasks.pop(tier, None) or (starts and self._start(tier))):
             return False
         for _ in task:
             self._tasks[tier] = task

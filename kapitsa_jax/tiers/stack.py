@@ -69,13 +69,15 @@ class TierStack:
         """Whether a copy down, or other work on the folder, is under way or due."""
         return self.saver.busy or self.saver.due_in() == 0.0 or bool(self.disk and self.disk.busy)
 
-    def poll(self) -> None:
+    def poll(self, gives_way: bool = False) -> None:
         self.loader.poll()
         if self.disk:
             self.disk.poll()
         if self.remote:
             self.remote.poll()
-        if self.host or self.disk or self.remote:
+        if gives_way and not self.saver.is_behind:
+            self.saver.poll(starts=False)
+        elif self.host or self.disk or self.remote:
             # Where the host has room, not even the longest prompt evicts what has no copy.
             longest = blocks_for(self._device.capacity.max_context)
             self.device.copy_ahead(min(longest, self.host.limit // 2) if self.host else 0)

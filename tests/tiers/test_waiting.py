@@ -122,3 +122,20 @@ def test_a_copy_that_ended_while_nobody_stepped_is_found_by_the_next_prompt():
     assert rig.stats.device_evictions and not rig.stats.host_bytes
     world.sleep(2)  # As between two calls of the library.
     assert rig.ask(tokens(0, 1000), 1).host == 960
+
+
+def test_back_to_back_prompts_are_launched_before_copies_start_and_lose_none():
+    world = World(0)
+    world.delay = lambda threads: 0.0
+    world.lag = lambda job: 0.0
+    tiers = TierOptions(host_cache_gib=10_000 * 64 / GIB)
+    rig = Rig(tiers, world=world, transfer_pages=64, **SIZES)
+    download, idle = rig.device.download, []
+    rig.device.download = lambda pages: idle.append(not rig.stats.running) or download(pages)
+    for seed in range(40):
+        rig.ask(tokens(seed, 200), 1)
+        rig.rest(0.003)
+    assert len(idle) > 20 and not any(idle)
+    assert rig.stats.device_evictions > 20 and not rig.stats.unsaved_evictions
+    rig.rest(0.1)
+    assert rig.engine.timeout() is None
