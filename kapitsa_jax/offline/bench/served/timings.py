@@ -15,10 +15,13 @@ _SHORT_PROMPT = 128
 
 
 async def prefill(client: Client, roofline: Roofline, sizes: Sizes) -> AsyncIterator[Result]:
+    """Both lengths send as many tokens, so that the short one meets the copies that it causes."""
     for length in sorted({min(_SHORT_PROMPT, sizes.prefill_tokens), sizes.prefill_tokens}):
-        prompt = client.ids(length)
-        runs = [await client.complete(prompt) for _ in range(sizes.repeats + 1)]
-        yield roofline.prefill(length, statistics.median(run.seconds for run in runs[1:]))
+        prompt, count = client.ids(length), sizes.repeats * (sizes.prefill_tokens // length)
+        _, *seconds = [(await client.complete(prompt)).seconds for _ in range(count + 1)]
+        result = roofline.prefill(length, statistics.median(seconds))
+        spread = {"mean_ms": 1e3 * statistics.mean(seconds), "slowest_ms": 1e3 * max(seconds)}
+        yield dataclasses.replace(result, details=result.details | spread)
 
 
 async def decode(client: Client, roofline: Roofline, sizes: Sizes) -> AsyncIterator[Result]:
