@@ -1,10 +1,8 @@
 """Reads JSON that came from a client or a model."""
 
 import array
-import contextlib
-import json
-import math
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,23 +10,28 @@ import pydantic_core
 
 MAX_DEPTH = 64
 
-_HUGE = 1e300
-_SURROGATE = re.compile("[\ud800-\udfff]")
-_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep"
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+# An escaped backslash, a pair of surrogates, or in the group half a pair.
+_ESCAPE = re.compile(
+    r"\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(\\u[dD][89a-fA-F][0-9a-fA-F]{2})"
+)
 
 
 def parse_json(text: str) -> Any:
     """Gives a shallow value with finite numbers and valid Unicode, or raises ValueError."""
-    # This parser is three times as fast. Python's decides whatever it refuses or may read wrongly.
-    with contextlib.suppress(ValueError, TypeError):
-        value = pydantic_core.from_json(text, cache_strings=False)
-        if _is_ordinary(value):
-            return value
-    return _parse_carefully(text)
+    if _SURROGATE.search(text):
+        # JavaScript clients send half a pair when they shorten a text in the middle of an emoji.
+        text = _ESCAPE.sub(lambda found: r"\ufffd" if found[1] else found[0], text)
+    try:
+        value = pydantic_core.from_json(text.encode(), cache_strings=False)
+    except ValueError as error:  # The parser's own limit of depth is higher than ours.
+        raise ValueError(str(error).replace("recursion limit exceeded", _TOO_DEEP)) from None
+    _check(value)
+    return value
 
 
-def _is_ordinary(value: Any) -> bool:
-    """Whether it is within the depth limit, and has no huge number."""
+def _check(value: Any) -> None:
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         inner: list[Any] = []
@@ -40,12 +43,12 @@ def _is_ordinary(value: Any) -> bool:
             elif kind is list:
                 inner += () if _holds_ids(item) else item
                 nests = True
-            elif (kind is int or kind is float) and not -_HUGE < item < _HUGE:
-                return False
+            elif (kind is int or kind is float) and not abs(item) <= sys.float_info.max:
+                raise ValueError("it holds a value that is not a finite number in a float's range")
         if not nests:
-            return True
+            return
         level = inner
-    return False
+    raise ValueError(_TOO_DEEP)
 
 
 def _holds_ids(items: list[Any]) -> bool:
@@ -56,19 +59,6 @@ def _holds_ids(items: list[Any]) -> bool:
     except (TypeError, OverflowError):
         return False
     return True
-
-
-def _parse_carefully(text: str) -> Any:
-    try:
-        value = json.loads(text, parse_float=_finite, parse_constant=_finite)
-    except RecursionError:
-        raise ValueError(f"it is nested more than {MAX_DEPTH} deep") from None
-    if text.count("[") + text.count("{") > MAX_DEPTH:  # Spares a long list of ids the walk.
-        _check_depth(value)
-    if _ESCAPED_SURROGATE.search(text):
-        # JavaScript clients send half a pair when they shorten a text in the middle of an emoji.
-        return map_strings(lambda string: _SURROGATE.sub("\ufffd", string), value)
-    return value
 
 
 def parse_object(text: str) -> dict[str, Any] | None:
@@ -88,20 +78,3 @@ def map_strings(function: Callable[[str], str], value: Any) -> Any:
     if isinstance(value, dict):
         return {function(key): map_strings(function, item) for key, item in value.items()}
     return value
-
-
-def _finite(literal: str) -> float:
-    number = float(literal)
-    if not math.isfinite(number):
-        raise ValueError(f"{literal[:20]} is not a finite number")
-    return number
-
-
-def _check_depth(value: Any) -> None:
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        containers = [item for item in level if isinstance(item, (dict, list))]
-        if not containers:
-            return
-        level = [item for c in containers for item in (c.values() if isinstance(c, dict) else c)]
-    raise ValueError(f"it is nested more than {MAX_DEPTH} deep")

@@ -3,7 +3,6 @@
 import codecs
 import dataclasses
 import itertools
-import json
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -52,10 +51,9 @@ def _parse(number: int, content: bytes) -> Line:
         value = parse_json(content.decode())
     except UnicodeDecodeError as error:
         return Line(number, {}, f"the line is not UTF-8, at byte {error.start + 1}")
-    except json.JSONDecodeError as error:
-        return Line(number, {}, f"the line is not valid JSON: {error.msg}, column {error.pos + 1}")
     except ValueError as error:
-        return Line(number, {}, f"the line is not valid JSON: {error}")
+        reason = str(error).replace(" at line 1 column", ", column")
+        return Line(number, {}, f"the line is not valid JSON: {reason}")
     if not isinstance(value, dict):
         return Line(number, {}, "the line must be a JSON object")
     return Line(number, value)

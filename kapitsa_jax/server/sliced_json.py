@@ -1,7 +1,6 @@
 """Parses a large JSON text a slice at a time, so that other threads run in between."""
 
 import codecs
-import json
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,12 +31,7 @@ class _Parser:
         self._at = len(codecs.BOM_UTF8) * data.startswith(codecs.BOM_UTF8)
 
     def document(self) -> Any:
-        try:
-            value = self._value("", 1)
-        except json.JSONDecodeError as error:  # Its position is within a slice.
-            raise self._error(error.msg.removesuffix(" at")) from None
-        except UnicodeDecodeError:
-            raise self._error("Invalid UTF-8") from None
+        value = self._value("", 1)
         if self._peek():
             raise self._error("Extra data")
         return value
@@ -120,7 +114,12 @@ class _Parser:
 
     def _parse(self, end: int, opening: str = "", closing: str = "") -> Any:
         check_cancelled()
-        value = parse_json(opening + self._data[self._at : end].decode() + closing)
+        try:
+            value = parse_json(opening + self._data[self._at : end].decode() + closing)
+        except UnicodeDecodeError:
+            raise self._error("Invalid UTF-8") from None
+        except ValueError as error:  # Its position is within a slice.
+            raise self._error(str(error).partition(" at line ")[0]) from None
         self._at = end
         return value
 

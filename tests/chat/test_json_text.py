@@ -1,6 +1,7 @@
-"""The quick parser gives what Python's own does, with the same limits."""
+"""The parser gives what Python's own does, with the same limits."""
 
 import json
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -20,7 +21,9 @@ def test_values_and_their_types_are_pythons(text):
     assert repr(parse_json(text)) == repr(json.loads(text))
 
 
-@pytest.mark.parametrize("number", ["1e999", "-1e999", "NaN", "-Infinity", "9" * 400 + ".0"])
+@pytest.mark.parametrize(
+    "number", ["1e999", "-1e999", "NaN", "-Infinity", "9" * 400 + ".0", "9" * 400]
+)
 @pytest.mark.parametrize("form", ["%s", "[1, 2, %s]", '{"a": [[0], {"b": %s}]}'])
 def test_a_number_that_is_not_finite_is_refused_wherever_it_stands(number, form):
     with pytest.raises(ValueError, match="not a finite number"):
@@ -32,3 +35,13 @@ def test_the_depth_limit_is_exact(inside):
     assert parse_json("[" * MAX_DEPTH + inside + "]" * MAX_DEPTH)
     with pytest.raises(ValueError, match="nested more than"):
         parse_json("[" * (MAX_DEPTH + 1) + inside + "]" * (MAX_DEPTH + 1))
+
+
+ESCAPES = st.sampled_from([r"\ud83d", r"\uDE00", r"\\", r"\u00e9", "ud83d", "a"])
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(st.lists(ESCAPES).map("".join))
+def test_half_a_surrogate_pair_becomes_the_replacement_character(inside):
+    expected = re.sub("[\ud800-\udfff]", "\ufffd", json.loads(f'"{inside}"'))
+    assert parse_json(f'{{"{inside}": "{inside}"}}') == {expected: expected}
