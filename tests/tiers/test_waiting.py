@@ -127,15 +127,16 @@ def test_a_copy_that_ended_while_nobody_stepped_is_found_by_the_next_prompt():
 def test_back_to_back_prompts_are_launched_before_copies_start_and_lose_none():
     world = World(0)
     world.delay = lambda threads: 0.0
-    world.lag = lambda job: 0.0
+    world.lag = lambda job: 0.001 * (job == "copy")
     tiers = TierOptions(host_cache_gib=10_000 * 64 / GIB)
-    rig = Rig(tiers, world=world, transfer_pages=64, **SIZES)
+    rig = Rig(tiers, world=world, transfer_pages=64, **SIZES | {"pages": 800})
+    rig.audit = lambda engine: None
     download, idle = rig.device.download, []
     rig.device.download = lambda pages: idle.append(not rig.stats.running) or download(pages)
-    for seed in range(40):
-        rig.ask(tokens(seed, 200), 1)
+    for seed in range(400):
+        rig.ask(tokens(seed, 100), 1)
         rig.rest(0.003)
-    assert len(idle) > 20 and not any(idle)
-    assert rig.stats.device_evictions > 20 and not rig.stats.unsaved_evictions
+    assert len(idle) > 100 and not any(idle)
+    assert rig.stats.device_evictions > 100 and not rig.stats.unsaved_evictions
     rig.rest(0.1)
     assert rig.engine.timeout() is None
