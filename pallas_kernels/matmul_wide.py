@@ -98,6 +98,8 @@ def wide_kernel(
     stages = min(10, (hopper.SHARED_BYTES - staging) // stage_bytes)
     band = tiles.band // tiles.rows
     grain = tiles.rows if filled is None else _GRAIN
+    # Then a warpgroup skips all its stores of a tile or none, and `send` counts on that.
+    assert filled is None or tiles.rows == 128
 
     def matmul(
         given: tuple[Ref, ...], out: Ref, xs: Ref, ws: Ref, outs: Ref, full: Ref, empty: Ref

@@ -52,7 +52,7 @@ def _parse(number: int, content: bytes) -> Line:
     except UnicodeDecodeError as error:
         return Line(number, {}, f"the line is not UTF-8, at byte {error.start + 1}")
     except ValueError as error:
-        reason = str(error).replace(" at line 1 column", ", column")
+        reason = str(error).replace(" at line 1 column", ", at byte")
         return Line(number, {}, f"the line is not valid JSON: {reason}")
     if not isinstance(value, dict):
         return Line(number, {}, "the line must be a JSON object")
