@@ -6,12 +6,19 @@ from typing import Any
 
 from jax._src import compilation_cache
 from jax._src.array import ArrayImpl
+from jax._src.config import embedded_constants_max_bytes
 from jax._src.pallas.mosaic_gpu import lowering
 from jax._src.xla_bridge import backends_are_initialized
 from jax.experimental.mosaic.gpu import dialect_lowering, utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-__all__ = ["ArrayImpl", "Sm80Params", "backends_are_initialized", "compilation_cache"]
+__all__ = [
+    "ArrayImpl",
+    "Sm80Params",
+    "backends_are_initialized",
+    "compilation_cache",
+    "embedded_constants_max_bytes",
+]
 
 # The most that a block gets on sm_86, sm_89 and sm_120, less a static word of Mosaic's own.
 PORTABLE_SHARED_BYTES = 99 * 1024 - 16

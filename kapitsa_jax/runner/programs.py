@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +22,7 @@ from kapitsa_jax.runner.plan import RunnerPlan
 from kapitsa_jax.runner.sampler import SamplerState
 from pallas_kernels import GRID, collectives
 from pallas_kernels.backend import Backend, Kernels
+from pallas_kernels.jax_internals import embedded_constants_max_bytes
 from pallas_kernels.metadata import DecodeMetadata, ForcedMetadata, Metadata, PrefillMetadata
 from pallas_kernels.sampling_settings import Field
 
@@ -321,7 +323,9 @@ def _add(
     backend = plan.backend
     static = STATIC & set(inspect.signature(function).parameters)
     replayed = plan.graph_bytes and function in STEPS.values()
-    with warnings.catch_warnings():
+    # JAX 0.12 would pass large constants as hidden arguments. A program's text would then not name
+    # it in the compile cache, and its CUDA graph would read them after they were freed.
+    with warnings.catch_warnings(), embedded_constants_max_bytes(sys.maxsize):
         warnings.filterwarnings("error", "Some donated buffers")
         if replayed:
             bound = functools.partial(function, *arguments[: len(static)])
