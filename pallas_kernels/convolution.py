@@ -33,6 +33,15 @@ def op(tiles: int, size: int, keys: int = 0) -> Op:
     return Op.of("convolution", shapes, mosaic=needs, portable=needs)
 
 
+def exact_taps(taps: jax.Array, dtype: Any) -> jax.Array:
+    """Float32 taps as the kernels need them. Those that were stored in 16 bits stay as they are.
+
+    A compiler fuses products with their sum differently for each height of a piece. That moves no
+    bit if they are exact, so beside the 8 bits of a bfloat16 input a tap keeps 16.
+    """
+    return lax.reduce_precision(taps, 8, 15) if dtype == jnp.bfloat16 else taps
+
+
 def mix(window: list[jax.Array], taps: jax.Array, keys: int = 0) -> jax.Array:
     """Convolves TAPS inputs [..., tiles, size], oldest first, in float32.
 

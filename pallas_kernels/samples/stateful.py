@@ -45,6 +45,10 @@ def normal(seed: int, *shape: int, dtype: Any = BF16, scale: float = 1.0) -> jax
     return jnp.asarray(np.random.default_rng(seed).normal(size=shape) * scale, dtype)
 
 
+def _taps(*shape: int) -> jax.Array:
+    return convolution.exact_taps(normal(1, *shape, dtype=jnp.float32, scale=0.5), BF16)
+
+
 def ints(*values: int) -> jax.Array:
     return jnp.array(values, jnp.int32)
 
@@ -182,7 +186,7 @@ def gdn_inputs(
 ) -> tuple[jax.Array, gdn.Weights, RecurrentState]:
     """`columns` are those of the layer's projection."""
     weights = gdn.Weights(
-        taps=normal(1, TAPS, heads.mixed, heads.size, dtype=jnp.float32, scale=0.5),
+        taps=_taps(TAPS, heads.mixed, heads.size),
         rate=-jnp.asarray(np.geomspace(0.002, 4, heads.value), jnp.float32),
         bias=normal(2, heads.value, dtype=jnp.float32),
         scale=normal(3, heads.size, dtype=jnp.float32),
@@ -258,7 +262,7 @@ def mamba_inputs(
     meta: DecodeMetadata | PrefillMetadata, heads: mamba.Heads, columns: int
 ) -> tuple[jax.Array, mamba.Weights, RecurrentState]:
     weights = mamba.Weights(
-        taps=normal(1, TAPS + 1, *heads.tiles, dtype=jnp.float32, scale=0.5),
+        taps=_taps(TAPS + 1, *heads.tiles),
         rate=-jnp.asarray(np.geomspace(0.002, 4, heads.count), jnp.float32),
         bias=jnp.linspace(-8, 2, heads.count),
         skip=normal(3, heads.count, dtype=jnp.float32),

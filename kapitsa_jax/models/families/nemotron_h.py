@@ -95,7 +95,8 @@ class Mamba:
         heads = self.heads
         z, mixed, dt = np.split(np.arange(heads.dt + heads.count), [heads.inner, heads.dt])
         projection = matrices.take_rows(tensors["in_proj.weight"], np.concatenate([mixed, z, dt]))
-        taps = jnp.concatenate([wide("conv1d.weight")[:, 0].T, wide("conv1d.bias")[None]])
+        taps = convolution.exact_taps(wide("conv1d.weight"), dtype)[:, 0].T
+        taps = jnp.concatenate([taps, wide("conv1d.bias")[None]])
         return {
             "in": matrices.pad_rows(matrices.cast(projection, dtype), LANES),
             "mamba": mamba.Weights(

@@ -81,11 +81,12 @@ class GatedDeltaNet:
             return tensors[name].astype(jnp.float32)
 
         projection = matrices.concatenate(self.projection_rows(tensors), dtype)
+        taps = convolution.exact_taps(wide("conv1d.weight"), dtype)[:, 0].T
         return {
             # Whole tiles of the widest matmul, or of whole heads in a small model.
             "in": matrices.pad_rows(projection, 2 * self.heads.size),
             "gdn": gdn.Weights(
-                taps=wide("conv1d.weight")[:, 0].T.reshape(TAPS, -1, self.heads.size),
+                taps=taps.reshape(TAPS, -1, self.heads.size),
                 rate=-jnp.exp(wide("A_log")),
                 bias=wide("dt_bias"),
                 scale=wide("norm.weight"),
