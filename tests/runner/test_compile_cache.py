@@ -15,7 +15,7 @@ import pytest
 from kapitsa_jax.interface.options import ModelOptions
 from kapitsa_jax.models import families
 from kapitsa_jax.models.loading.source import find_source
-from kapitsa_jax.runner import compile_cache, hardware
+from kapitsa_jax.runner import compile_cache, hardware, programs
 from kapitsa_jax.runner.plan import make_plan
 from tests.runner.standin_cuda import plug_in
 
@@ -114,3 +114,22 @@ def test_the_share_of_a_gpu_includes_the_drivers_part(monkeypatch, utilization, 
     library = plug_in(monkeypatch, "H200")
     library.free, library.total = 70 << 30, 80 << 30
     assert hardware.unclaimed_gpu_bytes(1, utilization) == gib << 30
+
+
+def test_programs_that_differ_in_a_large_constant_alone_are_told_apart(tmp_path, monkeypatch):
+    monkeypatch.setattr(compile_cache, "programs_folder", lambda: tmp_path)
+    monkeypatch.setattr(compile_cache, "describe_arithmetic", lambda _: "arithmetic")
+    config = families.configure(find_source("tiny-hybrid"))
+
+    def added(slots):
+        def lower(plan, start):
+            constant = slots * np.arange(4096, dtype=np.int32)
+            programs._add(plan, start, "add", lambda x: x + constant, programs.ints())
+
+        monkeypatch.setattr(compile_cache, "lower_programs", lower)
+        options = ModelOptions(model="", max_sequences=slots)
+        plan = make_plan(config, options, hardware.find_hardware(), 8 << 30)
+        with ThreadPoolExecutor(1) as threads:
+            return int(compile_cache.find_programs(plan, threads)[0]["add"](np.int32(0))[1])
+
+    assert [added(2), added(3), added(2)] == [2, 3, 2]
