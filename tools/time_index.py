@@ -115,7 +115,7 @@ def time_index(blocks: int, path: str) -> None:
         gc.collect()  # So that this tree is no burden on the next.
     opening = statistics.median(openings)
     catalog = Catalog(folder, ComputePerByte(ReturnTimes()))
-    catalog.refresh()
+    catalog.refresh(time.monotonic())
     rates = Rates(CAPACITY.step_tokens, 2 << 20)
     rates.add_prefill(8192, 0, 0.0, 0.15)
     index = Index(Tree(ComputePerByte(ReturnTimes())), None, catalog.tree, rates, 2 << 20, 25)
