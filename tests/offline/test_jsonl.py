@@ -25,7 +25,7 @@ def test_lines_keep_their_numbers_however_the_file_was_saved(read):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        (b'{"a": 1,}', "column"),
+        (b'{"a": 1,}', "at byte 9"),
         (b'{"a": NaN}', "finite"),
         (b'{"a": "\xe9"}', "not UTF-8, at byte 8"),
         (b"[1]", "object"),
