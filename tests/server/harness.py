@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import ssl
 import subprocess
 import sys
 import time
@@ -17,6 +18,9 @@ from tests.chat.samples import ROOT
 FULL = bool(os.environ.get("KAPITSA_FULL_TESTS"))  # Long tests run at their full size.
 
 _LAUNCHER = ["-c", "from tests.server.launcher import main; main()"]
+# A new client would read every root certificate, which takes longer than most requests.
+_TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def wait_for(condition, seconds=240):
@@ -103,19 +107,25 @@ class Server:
     def openai(self, key="unused"):
         import openai
 
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
+        http = openai.DefaultHttpxClient(verify=_TLS)
+        return openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key=key, max_retries=0, http_client=http
+        )
 
     def anthropic(self, key="unused"):
         import anthropic
 
-        return anthropic.Anthropic(base_url=self.url, api_key=key, max_retries=0, timeout=240)
+        http = anthropic.DefaultHttpxClient(verify=_TLS)
+        return anthropic.Anthropic(
+            base_url=self.url, api_key=key, max_retries=0, timeout=240, http_client=http
+        )
 
     def send(self, path, body=None, headers=None, method=None):
         """Gives the status, and the body: parsed if it is JSON."""
         data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
         request = urllib.request.Request(self.url + path, data, headers or {}, method=method)
         try:
-            response = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request)
+            response = _OPENER.open(request)
         except urllib.error.HTTPError as error:
             response = error
         with response:
