@@ -21,7 +21,7 @@ from kapitsa_jax.runner import reloading
 from kapitsa_jax.runner.hardware import find_hardware
 from kapitsa_jax.runner.startup import open_device, start_device
 from tests.library.models import model_on
-from tests.runner.harness import FULL, PROMPT, fresh_engine, open_setup, setups
+from tests.runner.harness import FULL, PROMPT, fresh_engine, open_setup, quick_weights, setups
 
 EVERY = FULL or not find_hardware().cpu
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -76,7 +76,8 @@ def new(opened, tmp_path_factory):
     old, folder = opened.runner.provenance, tmp_path_factory.mktemp("weights")
     save_file(arrays := draw(opened.runner), folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(old.source.config))
-    model = model_on(fresh_engine(start_device(old.source, WeightFiles(folder), old.options)))
+    with quick_weights():  # The drafter's are random, as in `opened`.
+        model = model_on(fresh_engine(start_device(old.source, WeightFiles(folder), old.options)))
     return New(arrays, folder, answers(model), model.prefill(TEXT), model.origin["namespace"])
 
 

@@ -40,15 +40,26 @@ SMALL_TOWER = {
     }
 }
 TOWER = {"vision_config": {"depth": 2, "hidden_size": 1024, "intermediate_size": 4096}}
+
+
+def shallow(layers):
+    """Compiling grows with the layers, so the quick form has fewer recurrent ones."""
+    return {} if FULL else {"num_hidden_layers": layers, "full_attention_interval": layers}
+
+
 # Name: the preset, changes to its config, and options.
 CPU_SETUPS = {
-    "hybrid-float32": ("tiny-hybrid", WIDE | SMALL_TOWER, {"drafter": "tiny-dflash2"}),
-    "moe-bfloat16": ("tiny-moe", WIDE | SHORT_RING, {"dtype": "bfloat16", "drafter": "mtp"}),
+    "hybrid-float32": ("tiny-hybrid", WIDE | SMALL_TOWER | shallow(2), {"drafter": "tiny-dflash2"}),
+    "moe-bfloat16": (
+        "tiny-moe",
+        WIDE | SHORT_RING | shallow(3),
+        {"dtype": "bfloat16", "drafter": "mtp"},
+    ),
     "llama-float32": ("tiny-hybrid", WIDE | LLAMA, {"drafter": "tiny-dflash"}),
     "nemotron-float32": ("tiny-nemotron", WIDE, {"drafter": "ngram"}),
 }
 # A CPU gains nothing from mixed steps, and has them here only to test them.
-CPU_MIXING = ("hybrid-float32", "nemotron-float32")
+CPU_MIXING = ("nemotron-float32",) if SHARDS == 1 else ()
 if FULL:  # Each layout of quantised weights, and the FP8 cache.
     CPU_SETUPS |= {
         "int4-bfloat16": ("tiny-hybrid", WIDE, {"dtype": "bfloat16", "drafter": "ngram"} | INT4),
@@ -153,6 +164,21 @@ def setups():
     return CPU_SETUPS if hardware.cpu else on_gpu(GPU_SETUPS, hardware)
 
 
+def quick_weights():
+    """On a CPU, NumPy draws random weights: JAX takes seconds to compile each kind of layer's."""
+
+    def draw(part, dtype, seed):
+        random = np.random.default_rng(seed)
+        return {
+            name: jax.device_put(random.uniform(t.low, t.high, t.shape).astype(dtype))
+            for name, t in part.tensors().items()
+        }
+
+    if not find_hardware().cpu:
+        return contextlib.nullcontext()
+    return mock.patch("kapitsa_jax.models.loading.weights._draw_tensors", draw)
+
+
 @functools.cache
 def open_setup(name, **changes):
     preset, fields, options = setups()[name]
@@ -173,7 +199,11 @@ def open_setup(name, **changes):
     if find_hardware().cpu and not changes and (FULL or name in CPU_MIXING):
         mixing = mock.patch("kapitsa_jax.runner.plan._least_mixed_rows", return_value=2)
     # A bad kernel must fail the tests, and not be replaced.
-    with mock.patch("kapitsa_jax.runner.startup.check_kernels", return_value=()), mixing:
+    with (
+        mock.patch("kapitsa_jax.runner.startup.check_kernels", return_value=()),
+        mixing,
+        quick_weights(),
+    ):
         return start_device(source, None, ModelOptions(model=preset, **(sizes | options)))
 
 

@@ -45,7 +45,7 @@ def opened(monkeypatch):
         return jax.eval_shape(functools.partial(draft_head.compress, backend), head)
 
     monkeypatch.setattr(draft_head, "shapes", shapes)
-    return open_setup.__wrapped__("moe-bfloat16", max_sequences=2)
+    return open_setup.__wrapped__("moe-bfloat16")  # Most of its programs are the usual ones.
 
 
 def test_an_engine_drafts_from_its_present_head(opened):

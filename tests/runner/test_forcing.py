@@ -8,13 +8,13 @@ from kapitsa_jax.runner.hardware import find_hardware
 from tests.runner.harness import FULL, PROMPT, fresh_engine, open_setup, setups, state_bytes
 from tests.runner.test_reproducibility import SAMPLINGS, other_requests, request
 
-# On a CPU, the quick form has a hybrid with a tower and a model with experts in bfloat16.
+# On a CPU, the quick form has only the hybrid with a tower.
 EVERY = FULL or not find_hardware().cpu
 # It holds an image. The reply fills several runs, and crosses into a new page inside one.
 SHORT, REPLY = PROMPT[:300], 45
 
 
-@pytest.fixture(scope="module", params=list(setups())[: None if EVERY else 2])
+@pytest.fixture(scope="module", params=list(setups())[: None if EVERY else 1])
 def setup(request):
     return request.param
 

@@ -15,11 +15,22 @@ from kapitsa_jax.interface.device import Span
 from kapitsa_jax.interface.options import TierOptions
 from kapitsa_jax.interface.requests import Request, Sampling
 from kapitsa_jax.runner import compile_cache, cuda
+from kapitsa_jax.runner.hardware import find_hardware
 from kapitsa_jax.runner.transfers import PinnedTransfers
 from kapitsa_jax.tiers.disk import Disk
 from kapitsa_jax.tiers.head import Head
 from pallas_kernels import matmul
-from tests.runner.harness import PROMPT, fresh_engine, image, open_setup, setups, tokens, watch
+from tests.runner.harness import (
+    FULL,
+    PROMPT,
+    SHARDS,
+    fresh_engine,
+    image,
+    open_setup,
+    setups,
+    tokens,
+    watch,
+)
 from tests.runner.host_driver import HostDriver
 
 SAMPLINGS = {
@@ -52,6 +63,14 @@ def other_requests(count, seed=1):
     ]
 
 
+def sampling_for(setup, name):
+    """Every family has the same sampler, so on a CPU the quick form is greedy in only one."""
+    quick = find_hardware().cpu and not FULL and SHARDS == 1
+    if quick and name == "greedy" and setup != next(iter(setups())):
+        pytest.skip("runs seeded; set KAPITSA_FULL_TESTS=1")
+    return SAMPLINGS[name]
+
+
 @pytest.fixture(scope="module", params=list(setups()))
 def setup(request):
     return request.param
@@ -63,8 +82,8 @@ def opened(setup):
 
 
 @pytest.fixture(params=SAMPLINGS)
-def sampling(request):
-    return SAMPLINGS[request.param]
+def sampling(request, setup):
+    return sampling_for(setup, request.param)
 
 
 @functools.lru_cache(maxsize=2)
@@ -346,13 +365,14 @@ def test_with_a_plain_matmul_the_suite_fails(monkeypatch):
         # A sequence alone is one row, as in any engine that leaves the matmul to XLA.
         return jax.lax.cond(meta.live[0] == 1, lambda: multiply(x[:1]), lambda: multiply(x))
 
+    name = next(name for name in setups() if "mosaic" not in name)
+    if find_hardware().cpu and not FULL:
+        name = "llama-float32"  # It has the least to compile.
     monkeypatch.setattr(matmul, "project", plain)
     monkeypatch.setattr(compile_cache, "SOURCE_HASH", "with a plain matmul")
     jax.clear_caches()
     try:
-        broken = open_setup.__wrapped__(
-            next(name for name in setups() if "mosaic" not in name), drafter="none"
-        )
+        broken = open_setup.__wrapped__(name, drafter="none")
     finally:
         jax.clear_caches()
     cold = watch(fresh_engine(broken), request())

@@ -15,7 +15,14 @@ from kapitsa_jax.offline.bench.stopwatch import Stopwatch
 from kapitsa_jax.offline.bench.workload import Sizes
 from kapitsa_jax.runner.hardware import find_hardware
 from tests.runner.harness import FULL, fresh_engine, open_setup, setups, state_bytes
-from tests.runner.test_reproducibility import PROMPT, SAMPLINGS, other_requests, request, tokens
+from tests.runner.test_reproducibility import (
+    PROMPT,
+    SAMPLINGS,
+    other_requests,
+    request,
+    sampling_for,
+    tokens,
+)
 from tests.standin import GRAMMARS, Parity
 
 # Room for a cycle of each accepted length, and more than the test drafters' rings hold.
@@ -34,8 +41,8 @@ def opened(setup):
 
 
 @pytest.fixture(params=SAMPLINGS)
-def sampling(request):
-    return SAMPLINGS[request.param]
+def sampling(request, setup):
+    return sampling_for(setup, request.param)
 
 
 def reply_of(outputs):

@@ -34,8 +34,9 @@ REFERENCE = "tests/models/test_reference.py::test_float32_matches_within_2e_3"
 QUANTISED = "tests/models/test_quantised.py::test_an_engine_on_packed_weights_matches_the_tool"
 
 
-def plan_for(preset, shards):
-    config = families.configure(find_source(preset))
+def plan_for(preset, shards, **changes):
+    source = find_source(preset)
+    config = families.configure(dataclasses.replace(source, config=source.config | changes))
     return make_plan(config, ModelOptions(model=preset, tensor_parallel=shards), H100, 139 << 30)
 
 
@@ -72,7 +73,8 @@ else:
         monkeypatch.setattr(
             jax.stages.Traced, "lower", lambda self, **_: lower(self, lowering_platforms=("cuda",))
         )
-        plan, texts = plan_for("qwen3.5-27b", SHARDS), {}
+        depth = {} if FULL else {"num_hidden_layers": 4}  # Its layers repeat in fours.
+        plan, texts = plan_for("qwen3.5-27b", SHARDS, **depth), {}
         plan = dataclasses.replace(plan, prefill_rows=(1024,), decode_rows=(8,))
         programs.lower_programs(
             plan, lambda key, lowered, _: texts.update({key: lowered.as_text()})
