@@ -91,7 +91,7 @@ def finish(invocation, server, home, work, prompt, resume=False):
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("name", AGENTS)
+@pytest.mark.parametrize("name", list(AGENTS)[: None if FULL else 2])
 def test_an_agent_finishes_its_task_and_stays_cached(name, tmp_path):
     if not shutil.which(program := name.split()[0]):
         pytest.skip(f"needs the {program} command")

@@ -219,6 +219,7 @@ def test_a_conversation_outlives_a_restart_but_not_a_change_of_dtype(tiny):
         assert chat.reused == 0
 
 
+@pytest.mark.skipif(not FULL, reason="compiles another engine; set KAPITSA_FULL_TESTS=1")
 def test_smollm2_holds_a_sensible_conversation(tmp_path):
     smollm()
     as_elsewhere = (

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from tests.chat.samples import SHARED, XML_TEMPLATE, write_text_files, xml_call
-from tests.server.harness import Server
+from tests.server.harness import FULL, Server
 
 QUESTIONS = {"Weather in Oslo?": "Oslo", "And in Rome?": "Rome"}
 ANSWERS = ["Mild in Oslo.", "Mild in Rome."]
@@ -84,6 +84,7 @@ def test_pydantic_ai(served, provider, streamed, monkeypatch):
     assert asyncio.run(converse()) == ANSWERS
 
 
+@pytest.mark.skipif(not FULL, reason="one more agent; set KAPITSA_FULL_TESTS=1")
 @pytest.mark.timeout(600)
 def test_opencode(served, tmp_path):
     if not shutil.which("opencode"):

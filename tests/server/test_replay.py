@@ -8,7 +8,7 @@ import json
 import pytest
 
 from tests.chat.samples import qwen_template, shared, write_text_files, xml_call
-from tests.server.harness import Server
+from tests.server.harness import FULL, Server
 
 RUNS = ["function_calling_simple", "marshmallow-1867_function_calling_replace_from_source"]
 SLACK = 128
@@ -109,7 +109,7 @@ def tools_of(functions):
 
 @pytest.mark.parametrize("enriched", [False, True], ids=["as recorded", "enriched"])
 @pytest.mark.parametrize("protocol", [Chat, Messages, Responses])
-@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize("run", RUNS if FULL else RUNS[1:])
 def test_each_turn_computes_only_what_is_new(qwen, run, protocol, enriched):
     """Enriched, a run has reasoning, reminders beside results, and a user who speaks again."""
     (server, journal), salt = qwen, f"{run}{protocol}{enriched}"

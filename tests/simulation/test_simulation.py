@@ -5,9 +5,10 @@ import os
 
 import pytest
 
+from tests.server.harness import FULL
 from tests.simulation.simulator import simulate
 
-SEEDS = int(os.environ.get("KAPITSA_SEEDS", 300))
+SEEDS = int(os.environ.get("KAPITSA_SEEDS", 300 if FULL else 100))
 MUST_HAPPEN = [
     *("eio", "enospc", "crash", "slow", "interleave", "damage", "power"),
     *("reused_device", "reused_host", "reused_disk", "pauses", "tokens_replayed"),
