@@ -11,6 +11,8 @@ from pallas_kernels.samples.stateful import ints, normal
 from tests.kernels import cases
 from tests.kernels.devices import THOROUGH
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 ODD_HEADS = attention.Heads(4, 2, 80, True)
 FALLBACKS = {
     "matmul and norm, prefill": lambda b: cases.project_and_add_norm(b, True, 100, 72),

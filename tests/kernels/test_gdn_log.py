@@ -18,6 +18,8 @@ from pallas_kernels.metadata import MAX_RUN, DecodeMetadata, ForcedMetadata, Ver
 from pallas_kernels.samples.stateful import BF16, gdn_inputs, ints, normal, rows, with_logs
 from tests.kernels.devices import FAMILIES, THOROUGH, on_this_gpu
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 HEADS = gdn.Heads(key=1, value=2, size=128)
 COLUMNS, SLOT = HEADS.b + 128, 1
 # A step's kind, its rows and how many of them are accepted.

@@ -11,6 +11,8 @@ from pallas_kernels.backend import Backend
 from tests.kernels.cases import CASES, interpreted, run
 from tests.kernels.devices import FAMILIES, THOROUGH, on_this_gpu
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 # JAX 0.11's interpreter cannot take wgmma's left operand from registers.
 NEED_NEW_INTERPRETER = ("attend-prefill", "attend_fully", "scan", "ring")
 # The interpreter is slow, so by default it runs each op in one family.

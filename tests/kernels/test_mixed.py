@@ -16,6 +16,8 @@ from tests.kernels.devices import FAMILIES, THOROUGH, on_this_gpu
 from tests.kernels.test_experts import Prefill
 from tests.kernels.weights import quantised
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 WIDTH, INNER, EXPERTS = 256, 128, 3
 # The decode rows land in both halves of a tile, and are more than `down` takes in one pass.
 PROMPT, DECODE = (128, 90), (32, 29)  # Rows, and how many are live.

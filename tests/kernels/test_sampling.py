@@ -15,6 +15,8 @@ from pallas_kernels.samples import rowwise, stateful
 from pallas_kernels.sampling_settings import FEW, Field
 from tests.kernels.devices import FAMILIES, THOROUGH, on_this_gpu
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 ON_GPU = bool(on_this_gpu("portable"))
 # The last block of a row overlaps the one before it.
 VOCAB, ROWS = (248320, 24) if ON_GPU else (37 * 128, 6)
@@ -76,7 +78,7 @@ def logprobs(out):
     return np.asarray(out)[:, 1].view(np.float32)
 
 
-@pytest.mark.parametrize("vocab", [VOCAB, 512, VOCAB - 91])
+@pytest.mark.parametrize("vocab", [VOCAB, 512, VOCAB - 91] if THOROUGH else [VOCAB - 91])
 def test_tokens_are_those_of_the_xla_form(backend, vocab):
     for seed in range(2 if THOROUGH else 1):
         *given, drafted = inputs(seed, vocab)

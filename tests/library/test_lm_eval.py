@@ -28,10 +28,11 @@ def _local_data(monkeypatch, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def model():
+def model(unoptimised):
     smollm()
+    drafter = "ngram" if FULL else None
     return kapitsa_jax.load(
-        SMOLLM, dtype="float32", device_cache_gib=0.5, step_tokens=256, drafter="ngram"
+        SMOLLM, dtype="float32", device_cache_gib=0.5, step_tokens=256, drafter=drafter
     )
 
 

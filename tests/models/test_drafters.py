@@ -27,6 +27,8 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.metadata import MAX_RUN, Metadata, PrefillMetadata
 from tests.runner.harness import FULL
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 DRAFTERS = FIXTURES / "drafters"
 NAMES = ("dflash", "dflash2", "mtp")

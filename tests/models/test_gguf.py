@@ -36,6 +36,8 @@ from tests.models.test_quantised import (
 )
 from tests.models.test_weight_files import checked
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 ALL = ["qwen3.5", "qwen3.5-moe", "llama", "qwen3", "qwen3-moe"]
 
 

@@ -22,6 +22,8 @@ from tests.models.test_reference import FIXTURES, errors, rms
 from tests.pictures import image_file
 from tests.server.harness import FULL
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 FOLDER = Path(os.environ.get("KAPITSA_IMAGE_REFERENCE", FIXTURES / "qwen3.5-vision"))
 
 

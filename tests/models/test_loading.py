@@ -33,6 +33,8 @@ from pallas_kernels import gpu
 from pallas_kernels.backend import Backend
 from tests.runner.harness import FULL
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 H100 = Hardware("H100", "gpu", "H100", cuda=True, hopper=True, cores=132)
 CPU = Hardware("CPU", "cpu", "CPU")
@@ -56,11 +58,10 @@ def edit_config(folder, outer=(), **text):
 
 
 def edit_tensor(folder, change, ending="layers.0.mlp.down_proj.weight"):
-    index = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
-    name = next(name for name in index if name.endswith(ending))
-    tensors = safetensors.numpy.load_file(folder / index[name])
-    tensors[name] = change(tensors[name].copy())
-    safetensors.numpy.save_file(tensors, folder / index[name])
+    files = {path: safetensors.numpy.load_file(path) for path in folder.glob("*.safetensors")}
+    path, name = min((path, n) for path in files for n in files[path] if n.endswith(ending))
+    files[path][name] = change(files[path][name].copy())
+    safetensors.numpy.save_file(files[path], path)
 
 
 def refusal(model, **options):
@@ -239,16 +240,20 @@ def test_missing_truncated_and_quantised_files_are_refused_by_name(folder):
     assert "config.json is not valid JSON" in refusal(folder)
 
 
-def test_the_namespace_follows_the_content_of_the_weights_alone(folder):
+def test_the_namespace_follows_the_content_of_the_weights_alone(tmp_path):
+    # The quick form shares its programs with test_images.py.
+    fixture = FIXTURES / ("qwen3.5-wrapped" if FULL else "qwen3.5-vision")
+    folder = shutil.copytree(fixture, tmp_path / "model")
+
     def namespace(model, **options):
-        options = {"device_cache_gib": 0.05} | options
+        options = {"device_cache_gib": 0.5} | options
         return open_device(ModelOptions(model=str(model), **options)).namespace
 
     def nudge_one_unused_weight(tensor):
         tensor.view(np.uint16)[-1, -1] ^= 1
         return tensor
 
-    original = namespace(FIXTURES / "qwen3.5-wrapped")
+    original = namespace(fixture)
     sizes = {"device_cache_gib": 0.04, "max_sequences": 1, "step_tokens": 64, "max_image_tokens": 9}
     assert namespace(folder, **sizes if FULL else {}) == original
     edit_tensor(folder, nudge_one_unused_weight, "embed_tokens.weight")

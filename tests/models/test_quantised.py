@@ -39,6 +39,8 @@ from tests.models.test_reference import decode, errors, prefill, rms
 from tests.models.test_weight_files import checked
 from tests.runner.harness import FULL, SHARDS
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "quantised"
 PUBLISHED = Path(__file__).parents[3] / "shared" / "checkpoints"
 DENSE = ["fp8-blocks", "modelopt", "gptq", "awq", "auto-round", "compressed-floats"]

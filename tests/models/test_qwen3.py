@@ -16,6 +16,8 @@ from tests.models.test_loading import plan_for
 from tests.models.test_published import configure
 from tests.models.test_weight_files import checked
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 PROMPT, END = 250, 262  # Past the context that YaRN extends, and across the grid in decoding.
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}

@@ -20,8 +20,11 @@ from kapitsa_jax.interface.device import Row, Span
 from kapitsa_jax.interface.options import ModelOptions, TierOptions
 from kapitsa_jax.interface.requests import Request, Sampling
 from kapitsa_jax.models.loading.source import find_source
+from kapitsa_jax.runner.hardware import find_hardware
 from kapitsa_jax.runner.startup import open_device
 from tests.runner.harness import FULL, SHARDS
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SMOLLM2 = os.environ.get("KAPITSA_SMOLLM2", "HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -38,6 +41,10 @@ FLOAT32_MODELS["nemotron"] = FIXTURES / "nemotron"
 if FULL:  # The quick form is in test_qwen3.py.
     FLOAT32_MODELS |= {name: FIXTURES / name for name in ("qwen3", "qwen3-moe", "qwen3-next")}
 FLOAT32_MODELS["smollm2"] = FLOAT32_MODELS.pop("smollm2")  # Last, so the next test finds it open.
+# On a CPU the quick form leaves these out. The vision and MoE fixtures are wrapped too, and
+# test_lm_eval.py compares SmolLM2 with transformers.
+LEFT_OUT = ("qwen3.5-wrapped", "smollm2") if find_hardware().cpu and not FULL else ()
+BFLOAT16_MODELS = ("qwen3.5-text" if LEFT_OUT else "qwen3.5-wrapped", "given")
 PASSAGE = (
     "The ferry to Karsholm leaves at twenty past six, unless the harbour master has raised the "
     "yellow flag. Passengers with bicycles board first, and stow them behind the crates of smoked "
@@ -48,6 +55,8 @@ LENGTHS = (1, 2, 63, 64, 65, 127, 128, 129, 257)
 
 @functools.lru_cache(maxsize=1)
 def open_runner(name, dtype):
+    if name in LEFT_OUT:
+        pytest.skip("compiles another engine; set KAPITSA_FULL_TESTS=1")
     model = str(FLOAT32_MODELS[name])
     if name == "smollm2":
         model = SMOLLM2
@@ -145,7 +154,7 @@ def test_ngram_has_three_tokens_a_cycle_while_smollm2_copies_a_passage():
     assert stats.drafts_accepted > len(outputs) * 2 / 3
 
 
-@pytest.mark.parametrize("name", [n for n in MODELS if FULL or n in ("qwen3.5-wrapped", "given")])
+@pytest.mark.parametrize("name", [n for n in MODELS if FULL or n in BFLOAT16_MODELS])
 def test_bfloat16_is_as_close_to_float32_as_transformers_is(name):
     runner, reference = open_runner(name, "bfloat16"), dict(np.load(MODELS[name] / "reference.npz"))
     tokens = reference["tokens"]

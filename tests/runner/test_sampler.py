@@ -17,6 +17,8 @@ from pallas_kernels.reductions import exact_sum, first_ids, top_cut, top_k_ids, 
 from pallas_kernels.sampling import _choose_among_all, op
 from pallas_kernels.sampling_settings import FEW, Field
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 VOCAB, ROWS = 3001, 64
 EMPTY = np.zeros(0, np.int32)
 quick = settings(max_examples=25, deadline=None, derandomize=True, database=None)

@@ -41,6 +41,8 @@ from tests.offline.training.samples import HYBRID, chat, make_reciter, parse, re
 from tests.runner.test_kernel_choice import H100, RTX_3090, plan_for
 from tests.server.harness import FULL
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 SMALL = {"layers": 1, "block": 4, "heads": 2, "head_size": 16, "mlp_size": 64}
 CHOSEN = SMALL | {"row_tokens": 128, "batch": 2, "anchors": 16, "head_tokens": 64}
 CHOSEN |= {"epochs": 20.0, "learning_rate": 0.01}
