@@ -11,16 +11,18 @@ import pydantic_core
 MAX_DEPTH = 64
 
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep"
-_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
-# An escaped backslash, a pair of surrogates, or in the group half a pair.
-_ESCAPE = re.compile(
-    r"\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(\\u[dD][89a-fA-F][0-9a-fA-F]{2})"
+_HIGH, _LOW = r"[89abAB][0-9a-fA-F]{2}", r"[c-fC-F][0-9a-fA-F]{2}"  # What follows `\ud`.
+# It passes over whole pairs, unless a backslash before one may escape its first half.
+_MAYBE_HALF = re.compile(
+    rf"\\u[dD](?:{_HIGH}(?!\\u[dD]{_LOW})|(?<![^\\]\\u[dD]{_HIGH}\\u[dD]){_LOW})"
 )
+# Escaped backslashes and whole pairs, or in the group half a pair.
+_ESCAPE = re.compile(rf"(?:\\\\|\\u[dD]{_HIGH}\\u[dD]{_LOW})++|(\\u[dD](?:{_HIGH}|{_LOW}))")
 
 
 def parse_json(text: str) -> Any:
     """Gives a shallow value with finite numbers and valid Unicode, or raises ValueError."""
-    if _SURROGATE.search(text):
+    if _MAYBE_HALF.search(text):
         # JavaScript clients send half a pair when they shorten a text in the middle of an emoji.
         text = _ESCAPE.sub(lambda found: r"\ufffd" if found[1] else found[0], text)
     try:
