@@ -62,13 +62,15 @@ def load(log: Ref) -> list[jax.Array]:
     return [gpu.read(log.at[row], gpu.flat_layout(log.shape[-1])) for row in range(ROWS)]
 
 
-def replay(
-    held: jax.Array, rows: list[jax.Array], staged: Ref, backend: Backend
-) -> tuple[jax.Array, jax.Array]:
-    """Gives the matrix with the updates in `load`'s rows, and their number. The warpgroup meets."""
+def stage(rows: list[jax.Array], staged: Ref, backend: Backend) -> None:
+    """Puts `load`'s rows in shared memory. The warpgroup meets."""
     for row, value in enumerate(rows):
         staged[row] = value
     portable.barrier(backend)
+
+
+def replay(held: jax.Array, staged: Ref) -> tuple[jax.Array, jax.Array]:
+    """Gives the matrix with the updates of a log in shared memory, and their number."""
 
     def update(i: jax.Array, held: jax.Array) -> jax.Array:
         key = gpu.read(staged.at[KEYS + i], matrix_layout().reduce(0))
@@ -90,7 +92,8 @@ def flush(rec: jax.Array, slot: jax.Array, backend: Backend) -> jax.Array:
         @pl.when(length(log) > 0)
         def _() -> None:
             rows, held = load(log), gpu.read(matrix, matrix_layout())
-            matrix[...] = replay(held, rows, staged, backend)[0]
+            stage(rows, staged, backend)
+            matrix[...] = replay(held, staged)[0]
             set_length(log, 0)
 
     state, scratch = jax.new_ref(rec), {"staged": gpu.plain((ROWS, rec.shape[-1]))}

@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import convolution, gdn, gdn_log, gpu, portable, recurrent
+from pallas_kernels import convolution, gdn, gdn_loaders, gdn_log, gpu, portable, recurrent
 from pallas_kernels.gdn import Heads, Weights
 from pallas_kernels.gpu import Ref, block
 from pallas_kernels.metadata import (
@@ -27,7 +27,7 @@ from pallas_kernels.norm import rms
 from pallas_kernels.recurrent import TAPS, RecurrentState, add_outer, apply_decay
 from pallas_kernels.tiles import rounded
 
-# A higher step has several waves of blocks, which gain more by loading all their inputs at once.
+# A higher step has far more matrices than the cores hold, so an early load gains little.
 _MOST_EARLY_ROWS = 16
 
 type Runs = tuple[jax.Array, jax.Array, jax.Array]  # Each row's run length, slot and position.
@@ -124,6 +124,10 @@ def _store_conv_inputs(ring: Ref, inputs: list[jax.Array], head: jax.Array, head
             ring[sources[i]] = inputs[i].astype(ring.dtype)
 
 
+def _inverse_length(x: jax.Array) -> jax.Array:
+    return lax.rsqrt(jnp.sum(x * x) + convolution.L2_EPS)
+
+
 def _step_kernel(
     projected: jax.Array,
     weights: Weights,
@@ -133,7 +137,7 @@ def _step_kernel(
     eps: float,
     ahead: Runs | None,
 ) -> tuple[Any, ...]:
-    """A thread block takes one head's matrix, in registers, through the run that starts at its row.
+    """A thread block takes one head's matrix, in registers, through the run that starts at a row.
 
     A run that fits in the log goes there, and the length takes in its first token. Otherwise the
     matrix is written after the first token, and the log starts again with those that follow.
@@ -144,9 +148,12 @@ def _step_kernel(
     rows, size, forced = len(projected), heads.size, isinstance(meta, ForcedMetadata)
     flat, matrix = gpu.flat_layout(size), gdn_log.matrix_layout()
     backend, logged, early = meta.backend, gdn_log.has_log(state.rec), ahead is not None
+    verifies = isinstance(meta, VerifyMetadata)
+    in_turns = backend.hopper and logged and rows > _MOST_EARLY_ROWS and not verifies
 
     def gdn_step(
         runs: tuple[Ref, Ref, Ref],
+        live: Ref,
         projected: Ref,
         weights: Any,
         conv: Ref,
@@ -155,87 +162,83 @@ def _step_kernel(
         *updates: Ref,
         vectors: Ref,
         staged: Ref,
+        arrived: Ref,
     ) -> None:
-        row, head = lax.axis_index("row"), lax.axis_index("head")
+        head = lax.axis_index("head")
         sources = _sources(head, heads)
         taps = [[gpu.read(weights.taps.at[t, s], flat) for t in range(TAPS)] for s in sources]
         rate, bias = weights.rate[head], weights.bias[head]
         scale = gpu.read(weights.scale, flat)
         if not early:
             gpu.await_previous_kernel(backend)
-        count, slot, position = (ref[row] for ref in runs)
-        stored = gdn_log.matrix_of(rec, slot, head)
-        log = gdn_log.log_of(rec, slot, head) if logged else None
 
-        def inverse_length(x: jax.Array) -> jax.Array:
-            return lax.rsqrt(jnp.sum(x * x) + convolution.L2_EPS)
+        def run(row: jax.Array, its: list[jax.Array], loading: gdn_loaders.Loading) -> None:
+            count, slot, position = its
+            stored = gdn_log.matrix_of(rec, slot, head)
+            log = gdn_log.log_of(rec, slot, head) if logged else None
 
-        def fetch(t: Any) -> list[jax.Array]:
-            """A token's q, k, v, z, b and a, as stored: widening would wait for the load."""
-            mine = projected.at[row + jnp.minimum(t, count - 1)]
-            columns = [block(source, size) for source in (*sources, heads.mixed + head)]
-            wide = [plgpu.load(mine.at[c], layout=flat, optimized=False) for c in columns]
-            return [*wide, mine[heads.b + head], mine[heads.b + heads.value + head]]
+            def fetch(t: Any) -> list[jax.Array]:
+                """A token's q, k, v, z, b and a, as stored: widening would wait for the load."""
+                mine = projected.at[row + jnp.minimum(t, count - 1)]
+                columns = [block(source, size) for source in (*sources, heads.mixed + head)]
+                wide = [plgpu.load(mine.at[c], layout=flat, optimized=False) for c in columns]
+                return [*wide, mine[heads.b + head], mine[heads.b + heads.value + head]]
 
-        def token(first: jax.Array, t: jax.Array, carry: Any) -> Any:
-            """`first` is the first token's place in the log, or -1 if it has none."""
-            held, windows, fetched = carry
-            *newest, z, b, a = (value.astype(jnp.float32) for value in fetched)
-            fetched, a = fetch(t + 1), a + bias
-            windows = [[*window, x] for window, x in zip(windows, newest, strict=True)]
-            mixed = []
-            for i, (window, tap) in enumerate(zip(windows, taps, strict=True)):
-                total = window[-1] * tap[-1]
-                for older in range(TAPS - 1):
-                    total += window[older] * tap[older]
-                mixed.append(gpu.silu(total))
-                vectors[i] = mixed[i]
-            decay = jnp.exp(rate * gpu.softplus(a))
+            def token(first: jax.Array, t: jax.Array, carry: Any) -> Any:
+                """`first` is the first token's place in the log, or -1 if it has none."""
+                held, windows, fetched = carry
+                *newest, z, b, a = (value.astype(jnp.float32) for value in fetched)
+                fetched, a = fetch(t + 1), a + bias
+                windows = [[*window, x] for window, x in zip(windows, newest, strict=True)]
+                mixed = []
+                for i, (window, tap) in enumerate(zip(windows, taps, strict=True)):
+                    total = window[-1] * tap[-1]
+                    for older in range(TAPS - 1):
+                        total += window[older] * tap[older]
+                    mixed.append(gpu.silu(total))
+                    vectors[i] = mixed[i]
+                decay = jnp.exp(rate * gpu.softplus(a))
 
-            # Two barriers do: what is stored before one is read by other threads before the next.
-            portable.barrier(backend)
-            q, k = (gpu.read(vectors.at[i], matrix.reduce(0)) for i in (0, 1))
-            shrink = inverse_length(k)
-            q, k = q * inverse_length(q) * size**-0.5, k * shrink
-            v = gpu.read(vectors.at[2], matrix.reduce(1))
-            held = apply_decay(held, decay)
-            delta = (v - jnp.sum(held * gpu.per_column(k, held), axis=1)) * gpu.sigmoid(b)
-            held = add_outer(held, delta, k)
-            o = jnp.sum(held * gpu.per_column(q, held), axis=1)
-            vectors[3], vectors[4], vectors[5] = o, delta, o * o
+                # Two barriers do: what is stored before one is read by others before the next.
+                portable.barrier(backend)
+                q, k = (gpu.read(vectors.at[i], matrix.reduce(0)) for i in (0, 1))
+                shrink = _inverse_length(k)
+                q, k = q * _inverse_length(q) * size**-0.5, k * shrink
+                v = gpu.read(vectors.at[2], matrix.reduce(1))
+                held = apply_decay(held, decay)
+                delta = (v - jnp.sum(held * gpu.per_column(k, held), axis=1)) * gpu.sigmoid(b)
+                held = add_outer(held, delta, k)
+                o = jnp.sum(held * gpu.per_column(q, held), axis=1)
+                vectors[3], vectors[4], vectors[5] = o, delta, o * o
 
-            portable.barrier(backend)
-            # Each warp sums all the squares, which spares an exchange between the warps.
-            squares = jnp.sum(gpu.read(vectors.at[5], matrix.reduce(0)))
-            factor, key = lax.rsqrt(squares * (1 / size) + eps) * scale, mixed[1] * shrink
-            o, delta = (gpu.read(vectors.at[i], flat) for i in (3, 4))
-            out[row + t, block(head, size)] = (o * factor * gpu.silu(z)).astype(out.dtype)
+                portable.barrier(backend)
+                # Each warp sums all the squares, which spares an exchange between the warps.
+                squares = jnp.sum(gpu.read(vectors.at[5], matrix.reduce(0)))
+                factor, key = lax.rsqrt(squares * (1 / size) + eps) * scale, mixed[1] * shrink
+                o, delta = (gpu.read(vectors.at[i], flat) for i in (3, 4))
+                out[row + t, block(head, size)] = (o * factor * gpu.silu(z)).astype(out.dtype)
 
-            @pl.when(t == 0)
-            def _() -> None:
-                _store_conv_inputs(conv.at[slot, gpu.rem(position, TAPS)], newest, head, heads)
+                @pl.when(t == 0)
+                def _() -> None:
+                    _store_conv_inputs(conv.at[slot, gpu.rem(position, TAPS)], newest, head, heads)
 
-            if not forced:
-                pl.when(first + t < 0)(lambda: stored.set(held))
-            if logged and not forced:
-                has_place = (first + t >= 0) & (first + t < gdn_log.CAPACITY)
-                pl.when(has_place)(lambda: gdn_log.write(log, first + t, key, delta, decay))
-            for ref in updates:
-                for i, value in enumerate((key, delta, gpu.filled((size,), 1, flat) * decay)):
-                    ref[head, row + t, block(i, size)] = value
-            return held, [window[1:] for window in windows], fetched
+                if not forced:
+                    pl.when(first + t < 0)(lambda: stored.set(held))
+                if logged and not forced:
+                    has_place = (first + t >= 0) & (first + t < gdn_log.CAPACITY)
+                    pl.when(has_place)(lambda: gdn_log.write(log, first + t, key, delta, decay))
+                for ref in updates:
+                    for i, value in enumerate((key, delta, gpu.filled((size,), 1, flat) * decay)):
+                        ref[head, row + t, block(i, size)] = value
+                return held, [window[1:] for window in windows], fetched
 
-        def run() -> None:
             # Every load is on its way before the first is needed.
-            entries = gdn_log.load(log) if logged else []
-            held, first = gpu.read(stored, matrix), jnp.int32(-1)
             ages = [gpu.rem(position + age, TAPS) for age in range(1, TAPS)]
             windows = [[gpu.read(conv.at[slot, age, s], flat) for age in ages] for s in sources]
             fetched = None if early else fetch(0)
-            if logged:
-                held, length = gdn_log.replay(held, entries, staged, backend)
-                if not forced:
-                    first = jnp.where(length + count > gdn_log.CAPACITY, first, length)
+            (held, length), first = loading(), jnp.int32(-1)
+            if logged and not forced:
+                first = jnp.where(length + count > gdn_log.CAPACITY, first, length)
             if early:
                 gpu.await_previous_kernel(backend)
             start = (held, windows, fetched or fetch(0))
@@ -245,22 +248,34 @@ def _step_kernel(
             if logged:
                 gdn_log.set_length(log, first + 1)
 
-        # Neither is ever negative. Asking keeps their loads beside that of the count.
-        live = jnp.minimum(count - 1, slot | position) >= 0
-        lax.cond(live, run, lambda: gpu.await_previous_kernel(backend) if early else None)
+        def take_turn(row: jax.Array, loading: gdn_loaders.Loading) -> None:
+            run(row, [ref[row] for ref in runs], loading)
+
+        if in_turns:
+            gdn_loaders.take_turns(live[0], runs[1], rec, staged, arrived, backend, take_turn)
+            return
+        row = lax.axis_index("row")
+        count, slot, position = its = [ref[row] for ref in runs]
+        lax.cond(
+            # Neither is ever negative. Asking keeps their loads beside that of the count.
+            jnp.minimum(count - 1, slot | position) >= 0,
+            lambda: run(row, its, gdn_loaders.load(rec, slot, head, staged, backend)),
+            lambda: gpu.await_previous_kernel(backend) if early else None,
+        )
 
     conv, rec = jax.new_ref(state.conv), jax.new_ref(state.rec)
     shapes = [jax.ShapeDtypeStruct((rows, heads.value * size), projected.dtype)]
-    if isinstance(meta, VerifyMetadata) and not forced:
+    if verifies and not forced:
         shapes.append(jax.ShapeDtypeStruct((heads.value, rows, 3 * size), jnp.float32))
+    blocks = gdn_loaders.blocks_a_head(rows, heads.value, backend) if in_turns else rows
     out, *updates = gpu.launch(
         gdn_step,
         backend,
         shapes,
-        {"row": rows, "head": heads.value},
-        {"vectors": gpu.plain((6, size)), "staged": gpu.plain((gdn_log.ROWS, size))},
+        {"row": blocks, "head": heads.value},
+        {"vectors": gpu.plain((6, size)), **gdn_loaders.scratch(size, in_turns)},
         auto_barriers=False,
-    )(ahead or _runs(meta), projected, weights, conv, rec)
+    )(ahead or _runs(meta), meta.live if in_turns else None, projected, weights, conv, rec)
     return out, RecurrentState(jax.freeze(conv), jax.freeze(rec)), *updates
 
 

@@ -90,6 +90,25 @@ def test_steps_with_a_log_have_the_bits_of_steps_that_write_every_token(backend,
     assert sum(writes[: CAPACITY + 1]) == 1
 
 
+def test_rows_of_a_high_step_have_the_bits_of_low_steps(backend):
+    """Blocks take rows in turn there, and with two cores some take one more than others."""
+    backend, height, live = dataclasses.replace(backend, cores=2), 24, 5
+    weights, four = start(backend)
+    state = jax.tree.map(lambda leaf: leaf[np.arange(height) % 3], four)
+    slots, tokens = np.random.default_rng(0).permutation(height), normal(0, height, COLUMNS)
+
+    @jax.jit
+    def step(tokens, slots, live):
+        meta = DecodeMetadata(live[None], backend, slots, slots + 7, ints(0)[None])
+        return gdn_step.step(tokens, weights, state, meta, HEADS, 1e-6)
+
+    high, low = (step(tokens[:rows], slots[:rows], live) for rows in (height, 8))
+    assert np.isfinite(np.asarray(high[0][:live], np.float32)).all()
+    assert np.array_equal(high[0][:live], low[0][:live])
+    for ours, theirs in zip(*map(jax.tree.leaves, (high[1], low[1])), strict=True):
+        assert np.asarray(ours).tobytes() == np.asarray(theirs).tobytes()
+
+
 def test_a_snapshot_takes_in_the_log_and_restoring_it_empties_one(backend, config):
     plain, (_, fixed) = state_shapes(config, backend, BF16, 1, 4), start(backend)
     shapes = logs.with_logs(config, backend, plain)

@@ -1,0 +1,85 @@
+"""How each row's matrix reaches a thread block of `gdn_step`, with its log replayed.
+
+A matrix fills a block's registers, so a core holds only two. In a high step a block therefore takes
+one head of several rows in turn, and the next matrix comes into shared memory meanwhile.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import gdn_log, gpu, portable
+from pallas_kernels.backend import Backend
+from pallas_kernels.gpu import Ref
+
+_BLOCKS_A_CORE = 2
+
+# Waits for a matrix. Gives it, and the length of its log.
+type Loading = Callable[[], tuple[jax.Array, jax.Array]]
+
+
+def scratch(size: int, in_turns: bool) -> dict[str, Any]:
+    """For `load`, or for `take_turns`."""
+    return {
+        "staged": gpu.plain((size * in_turns + gdn_log.ROWS, size)),
+        "arrived": plgpu.Barrier() if in_turns else None,
+    }
+
+
+def load(rec: Ref, slot: jax.Array, head: jax.Array, staged: Ref, backend: Backend) -> Loading:
+    """Starts one matrix on its way into registers."""
+    logged = gdn_log.has_log(rec)
+    entries = gdn_log.load(gdn_log.log_of(rec, slot, head)) if logged else []
+    held = gpu.read(gdn_log.matrix_of(rec, slot, head), gdn_log.matrix_layout())
+
+    def finish() -> tuple[jax.Array, jax.Array]:
+        gdn_log.stage(entries, staged, backend)
+        return gdn_log.replay(held, staged)
+
+    return finish if logged else lambda: (held, jnp.int32(0))
+
+
+def blocks_a_head(rows: int, heads: int, backend: Backend) -> int:
+    """For `take_turns`: as many as run at once."""
+    return min(rows, max(1, _BLOCKS_A_CORE * backend.cores // heads))
+
+
+def take_turns(
+    live: jax.Array,
+    slots: Ref,
+    rec: Ref,
+    staged: Ref,
+    arrived: Ref,
+    backend: Backend,
+    run: Callable[[jax.Array, Loading], None],
+) -> None:
+    """On Hopper, calls `run(row, loading)` for each of this block's live rows. `rec` has a log."""
+    first, stride, head = lax.axis_index("row"), lax.axis_size("row"), lax.axis_index("head")
+    size, last = rec.shape[-1], slots.shape[0] - 1
+
+    def request(row: jax.Array, slot: jax.Array) -> None:
+        pl.when(row < live)(lambda: plgpu.copy_gmem_to_smem(rec.at[slot, head], staged, arrived))
+
+    def turn(i: jax.Array) -> None:
+        row = first + i * stride
+        coming = slots[jnp.minimum(row + stride, last)]
+
+        def finish() -> tuple[jax.Array, jax.Array]:
+            plgpu.barrier_wait(arrived)
+            held = gpu.read(staged.at[:size], gdn_log.matrix_layout())
+            replayed = gdn_log.replay(held, staged.at[size:])
+            portable.barrier(backend)  # Every thread has read what the next copy overwrites.
+            if backend.interpret:  # It needs this to see that.
+                plgpu.commit_smem()
+            request(row + stride, coming)
+            return replayed
+
+        run(row, finish)
+
+    request(first, slots[first])
+    pl.loop(0, gpu.div(live + (stride - 1) - first, stride))(turn)
