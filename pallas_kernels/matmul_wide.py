@@ -76,7 +76,7 @@ def wide_kernel(
     """For many rows: persistent blocks, each one warpgroup that loads and two that compute.
 
     With `owner`, the weight is a stack, and tile `i` of rows is multiplied by `weight[owner[i]]`.
-    With `filled`, only that tile's first `filled[i]` rows matter, which saves copying the others.
+    With `filled`, only that tile's first `filled[i]` rows matter, which saves work on the others.
     With `split`, the result is [rows, parts, n]. `gains`, f32[rows], multiply each row's sums.
     Only the left operand can come from registers, so a `Tiled` weight's product is transposed.
     A `Rounded` input takes an FP8 weight as it is, and scales the sum of each unit's columns.
@@ -186,6 +186,7 @@ def wide_kernel(
         def send(
             count: int, value: jax.Array, top: jax.Array, part: Any, left: jax.Array, end: Any
         ) -> None:
+            """Stores 64 rows from `top` on, as far as they lie before `end`, if that is given."""
             staged = outs.at[warpgroup, count % exits]
             plgpu.wait_smem_to_gmem(min(count, exits - 1), wait_read_only=True)
             if tiled:
@@ -194,7 +195,7 @@ def wide_kernel(
                 staged[...] = value.astype(dtype)
             plgpu.commit_smem()
             here = (part, pl.ds(left, piece)) if split else (pl.ds(left, piece),)
-            if filled is None:
+            if end is None:
                 plgpu.copy_smem_to_gmem(staged, out.at[pl.ds(top, 64), *here])
                 return
             for r in range(0, 64, grain):
@@ -220,14 +221,19 @@ def wide_kernel(
                     value = total[r : r + 64, c : c + piece]
                 if epilogue is Epilogue.SQUARED:
                     value = squared_relu(value)
-                send(
-                    count,
-                    value,
-                    i * tiles.rows + warpgroup * half + r,
-                    part,
-                    j * out_columns + c,
-                    end,
-                )
+                top = i * tiles.rows + warpgroup * half + r
+                send(count, value, top, part, j * out_columns + c, end)
+
+        def compute_if_filled(turn: jax.Array) -> None:
+            """Multiplying padding would take no time, but it takes power and so slows the clock."""
+
+            def release(step: jax.Array) -> None:
+                stage = gpu.rem(turn * steps + step, stages)
+                plgpu.barrier_wait(full.at[stage])
+                plgpu.barrier_arrive(empty.at[stage])
+
+            mine = fills[place(turn)[0]] > warpgroup * half
+            lax.cond(mine, lambda: compute_dense(turn), lambda: pl.loop(0, steps)(release))
 
         def compute_tiled(turn: jax.Array) -> None:
             i, j, part = place(turn)
@@ -252,7 +258,8 @@ def wide_kernel(
         @pl.when(warpgroup < 2)
         def _() -> None:
             plgpu.set_max_registers(232, action="increase")
-            pl.loop(0, turns)(compute_tiled if tiled else compute_dense)
+            dense = compute_dense if filled is None else compute_if_filled
+            pl.loop(0, turns)(compute_tiled if tiled else dense)
             plgpu.wait_smem_to_gmem(0)
 
     scratch = {
