@@ -9,8 +9,8 @@ from kapitsa_jax.interface.device import Capacity
 from kapitsa_jax.tiers.manager import CacheManager
 
 # A mixed step takes longer than a decode step however short its prompt is. So where prompts come
-# often, a lone one lets this many decode steps go first.
-_GATHER_STEPS = 4
+# often, a lone one lets up to this many decode steps go first.
+_GATHER_STEPS = 8
 _OFTEN = 1 / 6  # Prompts a step.
 _DECAY = 0.98  # Each step multiplies the weight of older ones by this.
 

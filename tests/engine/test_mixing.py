@@ -86,7 +86,7 @@ def test_mixed_steps_leave_the_rates_of_prefill_and_decode_alone():
     assert rates.token_seconds(0, mixed=True) > 2 * 25e-6
 
 
-@pytest.mark.parametrize(("every", "prompts_a_step", "most_wait"), [(3, 2, 4), (12, 1, 0)])
+@pytest.mark.parametrize(("every", "prompts_a_step", "most_wait"), [(3, 2, 8), (12, 1, 0)])
 def test_a_prompt_waits_for_another_only_where_they_come_often(every, prompts_a_step, most_wait):
     rig, _ = talking(2, length=2000)
     arrivals = {}
@@ -100,7 +100,7 @@ def test_a_prompt_waits_for_another_only_where_they_come_often(every, prompts_a_
         if kind == "mixed"
     ]
     assert {len(waits) for waits in steps[-20:]} == {prompts_a_step}
-    rig.step(3)
+    rig.until(lambda: rig.stats.running == 2 and not rig.stats.waiting)
     lone = rig.submit(tokens(0, 64), 1)
     assert kinds_during(rig, lone).index("mixed") == most_wait
 
