@@ -177,7 +177,7 @@ def _decode_kernel(
                 gpu.write_transposed(sum_out, acc[left : left + width])
                 kv_loaders.copy_out(backend, sum_out, sums.at[*here, :, left : left + width])
 
-    # With one stage three blocks fit on a core, and hide each other's start, if there are enough.
+    # With one stage more blocks fit on a core, and hide each other's start, if there are enough.
     stages = 1 if rows >= _MANY_ROWS and not isinstance(meta, VerifyMetadata) else 2
     scratch = kv_loaders.scratch(backend, size, pool.dtype, stages) | {
         "qs": gpu.operand((group, size)),

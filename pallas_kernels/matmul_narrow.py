@@ -82,7 +82,7 @@ def halved_tiles(rows: int, weight: Operand, backend: Backend) -> NarrowTiles | 
     if not (dense and rows == NARROW_ROWS and 2 * n // GROUP <= backend.cores):
         return None
     depth = _DEPTH if k >= _DEPTH else GROUP
-    return NarrowTiles(depth, _stages(rows // 2, weight, GROUP, _DEPTH, 1), pl.cdiv(k, depth))
+    return NarrowTiles(depth, _stages(rows // 2, weight, GROUP, depth, 1), pl.cdiv(k, depth))
 
 
 def suits_warps(weight: Operand, rows: int) -> bool:
