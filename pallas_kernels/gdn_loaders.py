@@ -13,7 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import gdn_log, gpu, portable
+from pallas_kernels import gdn_log, gpu
 from pallas_kernels.backend import Backend
 from pallas_kernels.gpu import Ref
 
@@ -55,7 +55,6 @@ def take_turns(
     rec: Ref,
     staged: Ref,
     arrived: Ref,
-    backend: Backend,
     run: Callable[[jax.Array, Loading], None],
 ) -> None:
     """On Hopper, calls `run(row, loading)` for each of this block's live rows. `rec` has a log."""
@@ -73,9 +72,7 @@ def take_turns(
             plgpu.barrier_wait(arrived)
             held = gpu.read(staged.at[:size], gdn_log.matrix_layout())
             replayed = gdn_log.replay(held, staged.at[size:])
-            portable.barrier(backend)  # Every thread has read what the next copy overwrites.
-            if backend.interpret:  # It needs this to see that.
-                plgpu.commit_smem()
+            plgpu.commit_smem()  # Every thread has read what the next copy overwrites.
             request(row + stride, coming)
             return replayed
 

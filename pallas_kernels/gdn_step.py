@@ -252,7 +252,7 @@ def _step_kernel(
             run(row, [ref[row] for ref in runs], loading)
 
         if in_turns:
-            gdn_loaders.take_turns(live[0], runs[1], rec, staged, arrived, backend, take_turn)
+            gdn_loaders.take_turns(live[0], runs[1], rec, staged, arrived, take_turn)
             return
         row = lax.axis_index("row")
         count, slot, position = its = [ref[row] for ref in runs]

@@ -221,9 +221,9 @@ def scan(backend):
     return out[: 3 * GRID], stateful.flushed(rec, (0, 1, 3), backend)
 
 
-@case(decode=())
-def recur(backend):
-    return stateful.recur(rows(backend), GDN, GDN_COLUMNS)
+@case(decode=(8,), high=(24,))
+def recur(backend, height):
+    return stateful.recur(rows(backend, height), GDN, GDN_COLUMNS)
 
 
 @case(decode=(runs,), forced=(stateful.forced,))

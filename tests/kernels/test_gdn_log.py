@@ -91,22 +91,29 @@ def test_steps_with_a_log_have_the_bits_of_steps_that_write_every_token(backend,
 
 
 def test_rows_of_a_high_step_have_the_bits_of_low_steps(backend):
-    """Blocks take rows in turn there, and with two cores some take one more than others."""
-    backend, height, live = dataclasses.replace(backend, cores=2), 24, 5
-    weights, four = start(backend)
-    state = jax.tree.map(lambda leaf: leaf[np.arange(height) % 3], four)
-    slots, tokens = np.random.default_rng(0).permutation(height), normal(0, height, COLUMNS)
+    """Blocks take rows in turn there. A GPU has all its cores at work, through a whole log."""
+    heads, height, lives = gdn.Heads(16, 32, 128), 64, (0, 5, 43, *[64] * (CAPACITY + 1))
+    if backend.interpret:
+        heads, height, lives = HEADS, 17, (0, 1, 17)
+    _, weights, four = gdn_inputs(rows(backend), heads, heads.b + 128)
+    four = four.replace(rec=with_logs(four.rec, heads, backend))
+    high = low = jax.tree.map(lambda leaf: leaf[np.arange(height) % 3], four)
 
     @jax.jit
-    def step(tokens, slots, live):
-        meta = DecodeMetadata(live[None], backend, slots, slots + 7, ints(0)[None])
-        return gdn_step.step(tokens, weights, state, meta, HEADS, 1e-6)
+    def step(state, tokens, slots, position, live):
+        meta = DecodeMetadata(live[None], backend, slots, slots + position, ints(0)[None])
+        return gdn_step.step(tokens, weights, state, meta, heads, 1e-6)
 
-    high, low = (step(tokens[:rows], slots[:rows], live) for rows in (height, 8))
-    assert np.isfinite(np.asarray(high[0][:live], np.float32)).all()
-    assert np.array_equal(high[0][:live], low[0][:live])
-    for ours, theirs in zip(*map(jax.tree.leaves, (high[1], low[1])), strict=True):
-        assert np.asarray(ours).tobytes() == np.asarray(theirs).tobytes()
+    for position, live in enumerate(lives):
+        slots = np.random.default_rng(position).permutation(height)
+        tokens = normal(position, height, heads.b + 128)
+        out, high = step(high, tokens, slots, position, live)
+        for top in range(0, live, 8):
+            some, count = np.arange(top, top + 8) % height, min(live - top, 8)
+            expected, low = step(low, tokens[some], slots[some], position, count)
+            assert np.array_equal(out[top : top + count], expected[:count])
+        for ours, theirs in zip(*map(jax.tree.leaves, (high, low)), strict=True):
+            assert np.asarray(ours).tobytes() == np.asarray(theirs).tobytes()
 
 
 def test_a_snapshot_takes_in_the_log_and_restoring_it_empties_one(backend, config):

@@ -40,6 +40,7 @@ QUICK = {
 # With these, each Hopper kernel is lowered. `tools/build_kernels.py` lowers the portable ones.
 ONLY_LOWERED = (
     "attend-runs",
+    "recur-high",
     "recur_runs-decode",
     "recur_mamba_runs-decode",
     "mixture-prefill_squared",
