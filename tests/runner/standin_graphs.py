@@ -1,0 +1,94 @@
+"""CUDA graphs on a CPU. As a real one does, a graph knows its arrays only by their addresses."""
+
+import ctypes
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kapitsa_jax.runner import capture, cuda, graphs, startup
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    address: int
+    shape: tuple
+    dtype: np.dtype
+
+    @classmethod
+    def of(cls, array):
+        return cls(array.unsafe_buffer_pointer(), array.shape, array.dtype)
+
+    def view(self):
+        size = int(np.prod(self.shape)) * self.dtype.itemsize
+        memory = (ctypes.c_char * size).from_address(self.address)
+        return np.frombuffer(memory, self.dtype).reshape(self.shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class Graph:
+    program: object
+    arguments: object
+    results: list
+    stream = "the only one"
+
+
+class Driver:
+    def write(self, stream, arrays):
+        jax.block_until_ready(jax.live_arrays())
+        for to, given in arrays:
+            ctypes.memmove(to, given.ctypes.data, given.nbytes)
+
+    def launch(self, graph):
+        jax.block_until_ready(jax.live_arrays())
+        arguments = jax.tree.map(lambda place: place.view().copy(), graph.arguments)
+        results = jax.tree.leaves(graph.program(*arguments))
+        for place, result in zip(graph.results, results, strict=True):
+            place.view()[...] = result
+
+
+class _Anywhere:
+    """A CPU's program needs no workspace, so this one is wherever it is looked for."""
+
+    def __sub__(self, start):
+        return 0
+
+
+class _Recorded:
+    """A program that says how it was last called."""
+
+    last = None
+
+    def __init__(self, program):
+        self._program = program
+
+    def __getattr__(self, name):
+        return getattr(self._program, name)
+
+    def __call__(self, *arguments):
+        _Recorded.last = self._program, jax.tree.map(Place.of, jax.device_put(arguments))
+        return self._program(*arguments)
+
+
+def _capture(run):
+    results = run()
+    places = [Place.of(leaf) for leaf in jax.tree.leaves(results)]
+    addresses = tuple(place.address for place in places)
+    return capture.Capture(Graph(*_Recorded.last, places), "", addresses, _Anywhere()), results
+
+
+def plug_in(monkeypatch):
+    """Engines that start now replay their steps."""
+    make_plan, replay = startup.make_plan, graphs.Replay
+    monkeypatch.setattr(cuda, "driver", lambda _: Driver())
+    monkeypatch.setattr(capture, "register", lambda: None)
+    monkeypatch.setattr(capture, "finish", lambda results, _: results)
+    monkeypatch.setattr(capture, "capture", _capture)
+    monkeypatch.setattr(graphs, "Replay", lambda program, *rest: replay(_Recorded(program), *rest))
+    # A CPU's array may borrow NumPy's memory, and cannot be donated then.
+    monkeypatch.setattr(graphs, "_zeros", lambda shapes: jax.tree.map(jnp.zeros_like, shapes))
+    monkeypatch.setattr(startup.dispatch, "is_inline", lambda: True)
+    monkeypatch.setattr(
+        startup, "make_plan", lambda *a: dataclasses.replace(make_plan(*a), graph_bytes=64 << 20)
+    )
