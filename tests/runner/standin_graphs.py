@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -55,10 +56,10 @@ class _Anywhere:
         return 0
 
 
-class _Recorded:
-    """A program that says how it was last called."""
+class _Capturable:
+    """A program that does not run while it is captured: the state may hold anything then."""
 
-    last = None
+    graphs = None  # A list, during a capture.
 
     def __init__(self, program):
         self._program = program
@@ -66,16 +67,23 @@ class _Recorded:
     def __getattr__(self, name):
         return getattr(self._program, name)
 
-    def __call__(self, *arguments):
-        _Recorded.last = self._program, jax.tree.map(Place.of, jax.device_put(arguments))
-        return self._program(*arguments)
+    def __call__(self, donated, *others):
+        if self.graphs is None:
+            return self._program(donated, *others)
+        places = jax.tree.map(Place.of, (donated, *others))
+        self.graphs.append(Graph(self._program, places, jax.tree.leaves(places[0])))
+        return _donate(donated)
+
+
+_donate = jax.jit(jax.lax.optimization_barrier, donate_argnums=0)
 
 
 def _capture(run):
-    results = run()
-    places = [Place.of(leaf) for leaf in jax.tree.leaves(results)]
-    addresses = tuple(place.address for place in places)
-    return capture.Capture(Graph(*_Recorded.last, places), "", addresses, _Anywhere()), results
+    with mock.patch.object(_Capturable, "graphs", []) as captured:
+        results = run()
+    (graph,) = captured
+    addresses = tuple(place.address for place in graph.results)
+    return capture.Capture(graph, "", addresses, _Anywhere()), results
 
 
 def plug_in(monkeypatch):
@@ -85,7 +93,9 @@ def plug_in(monkeypatch):
     monkeypatch.setattr(capture, "register", lambda: None)
     monkeypatch.setattr(capture, "finish", lambda results, _: results)
     monkeypatch.setattr(capture, "capture", _capture)
-    monkeypatch.setattr(graphs, "Replay", lambda program, *rest: replay(_Recorded(program), *rest))
+    monkeypatch.setattr(
+        graphs, "Replay", lambda program, *rest: replay(_Capturable(program), *rest)
+    )
     # A CPU's array may borrow NumPy's memory, and cannot be donated then.
     monkeypatch.setattr(graphs, "_zeros", lambda shapes: jax.tree.map(jnp.zeros_like, shapes))
     monkeypatch.setattr(startup.dispatch, "is_inline", lambda: True)
