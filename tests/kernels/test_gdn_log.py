@@ -48,10 +48,10 @@ def config():
     return dataclasses.replace(tiny, layers=(layer,))
 
 
-def start(backend):
+def start(backend, heads=HEADS):
     """Weights, and a state in which the slot's log is not empty."""
-    _, weights, state = gdn_inputs(rows(backend), HEADS, COLUMNS)
-    return weights, state.replace(rec=with_logs(state.rec, HEADS, backend))
+    _, weights, state = gdn_inputs(rows(backend), heads, heads.b + 128)
+    return weights, state.replace(rec=with_logs(state.rec, heads, backend))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -95,8 +95,7 @@ def test_rows_of_a_high_step_have_the_bits_of_low_steps(backend):
     heads, height, lives = gdn.Heads(16, 32, 128), 64, (0, 5, 43, *[64] * (CAPACITY + 1))
     if backend.interpret:
         heads, height, lives = HEADS, 17, (0, 1, 17)
-    _, weights, four = gdn_inputs(rows(backend), heads, heads.b + 128)
-    four = four.replace(rec=with_logs(four.rec, heads, backend))
+    weights, four = start(backend, heads)
     high = low = jax.tree.map(lambda leaf: leaf[np.arange(height) % 3], four)
 
     @jax.jit

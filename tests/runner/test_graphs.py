@@ -12,7 +12,7 @@ from kapitsa_jax.models.loading.source import find_source
 from kapitsa_jax.runner.hardware import find_hardware
 from kapitsa_jax.runner.startup import start_device
 from tests.runner import standin_graphs
-from tests.runner.harness import PROMPT, fresh_engine, quick_weights
+from tests.runner.harness import PROMPT, fresh_engine, quick_weights, shallow
 from tests.runner.test_reproducibility import other_requests, request
 from tests.runner.test_speculation import reply_of, scripted
 from tests.standin import Parity
@@ -27,10 +27,8 @@ SHORT = PROMPT[:200]
 
 @pytest.fixture(scope="module")
 def opened(unoptimised):
-    source, layers = find_source("tiny-hybrid"), {"num_hidden_layers": 2}
-    source = dataclasses.replace(
-        source, config=source.config | layers | {"full_attention_interval": 2}
-    )
+    source = find_source("tiny-hybrid")
+    source = dataclasses.replace(source, config=source.config | shallow(2))
     sizes = {"device_cache_gib": 0.004, "max_sequences": 4, "step_tokens": 256}
     with pytest.MonkeyPatch.context() as patch, quick_weights():
         standin_graphs.plug_in(patch)
