@@ -17,6 +17,7 @@ from kapitsa_jax.models import vision
 from kapitsa_jax.models.snapshots import size_of
 from kapitsa_jax.models.vision import Tower, Weights
 from kapitsa_jax.runner.hardware import Hardware
+from kapitsa_jax.runner.readback import InJax, Launched
 from pallas_kernels.backend import Backend
 
 # On a GPU a tile must fill the cores, and take longer to run than to launch.
@@ -183,22 +184,10 @@ class Encoding:
         self._launches = launches
         self._flops_per_token = flops_per_token
 
-    def advance(self, tokens: int) -> "_Step":
+    def advance(self, tokens: int) -> Launched:
         left = tokens * self._flops_per_token
         for flops, awaited in self._launches:
             if (left := left - flops) <= 0:
-                return _Step(awaited)
+                return Launched(InJax(awaited, fetch=False), tuple)
         self.done = True
-        return _Step(awaited)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Step:
-    awaited: Any  # An array.
-
-    def ready(self) -> bool:
-        return self.awaited.is_ready()
-
-    def results(self) -> tuple[()]:
-        self.awaited.block_until_ready()
-        return ()
+        return Launched(InJax(awaited, fetch=False), tuple)

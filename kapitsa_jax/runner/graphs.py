@@ -111,13 +111,14 @@ class Replay:
         return self._program((*held, *outputs), *others)
 
     def _take(self, index: int, given: Any, stream: streams.Stream) -> None:
-        lasts, to = self._buffers[index] is None, self._addresses[index]
-        if not lasts and isinstance(given, np.ndarray):
-            stream.write(to[0], given)
-            lasts = not given.flags.writeable
-        elif not lasts:
-            stream.copy(to[0], given.unsafe_buffer_pointer(), given.nbytes)
-        self._seen[index] = weakref.ref(given) if lasts else _nothing
+        if self._buffers[index] is None:  # It is in place.
+            self._seen[index] = weakref.ref(given)
+        elif isinstance(given, np.ndarray):
+            stream.write(self._addresses[index][0], given)
+            self._seen[index] = _nothing if given.flags.writeable else weakref.ref(given)
+        else:
+            stream.copy(self._addresses[index][0], given.unsafe_buffer_pointer(), given.nbytes)
+            self._seen[index] = _nothing
 
     def _placed(self, arguments: Sequence[Any]) -> list[Any]:
         each = zip(self._buffers, arguments, strict=True)

@@ -193,7 +193,7 @@ _STEPS: dict[str, Callable[..., Any]] = {
     )
 }
 SAMPLERS = ("sample", "accept")  # Their keys end in their rows, and whether they are lean.
-_DONATED = ("state", "sampler_state")  # By a step.
+_DONATED = {"state", "sampler_state"}  # To a step that takes them.
 
 
 def name_of(key: Any) -> str:
@@ -285,27 +285,19 @@ def lower_programs(plan: RunnerPlan, start: Start) -> None:
     for rows in plan.prefill_rows:
         shapes: tuple[Any, ...] = (params, state, ints(rows // GRID, PREFILL_COLUMNS), table)
         shapes += image_input_shapes(plan.tower, rows)
-        add(
-            ("prefill", rows),
-            prefill,
-            config,
-            backend,
-            plan.decode_rows[0],
-            *shapes,
-            donate="state",
-        )
+        add(("prefill", rows), prefill, config, backend, plan.decode_rows[0], *shapes)
         if rows in plan.mixed_rows:
             riders = (sampler_state.last, ints(plan.decode_rows[-1], DECODE_COLUMNS))
             shapes = (params, state, *riders, *shapes[2:])
-            add(("mixed", rows), mixed, config, backend, *shapes, donate="state")
+            add(("mixed", rows), mixed, config, backend, *shapes)
         add(("take", rows), take, hidden(rows), ints(plan.decode_rows[-1]))
     for rows in plan.decode_rows:
         inputs = (sampler_state.last, ints(rows, DECODE_COLUMNS), table)
-        add(("decode", rows), decode, config, backend, params, state, *inputs, donate="state")
+        add(("decode", rows), decode, config, backend, params, state, *inputs)
         given = (head_of(params), sampler_state, hidden(rows), ints(rows, len(Field)))
         for lean in sampler.variants(config.vocab_size, backend):
             arguments = (config, backend, lean, *given, mask_shape(plan, rows))
-            add(("sample", rows, lean), sample, *arguments, donate="sampler_state")
+            add(("sample", rows, lean), sample, *arguments)
         if plan.graph_bytes:
             add(("copy", rows), lambda rows: jnp.copy(rows), hidden(rows))
     bias = jax.ShapeDtypeStruct(sampler_state.bias.shape[1:], jnp.float32)
@@ -313,8 +305,8 @@ def lower_programs(plan: RunnerPlan, start: Start) -> None:
     add("patch", page_table.patch, table, ints(page_table.PATCH_ENTRIES, 3), donate="table")
     if capacity.snapshot_pages:
         moving = (state, ints(), ints(capacity.snapshot_pages))
-        add("save", save, config, backend, *moving, donate="state")
-        add("restore", restore, config, *moving, donate="state")
+        add("save", save, config, backend, *moving)
+        add("restore", restore, config, *moving)
     if config.drafter:
         _add_cycle(plan, sampler_state, add)
     if plan.tower:
@@ -342,9 +334,10 @@ def _add(
     donate: str = "",
     **options: Any,
 ) -> Any:
-    """Lowers one program, and gives the shapes of its result."""
-    backend = plan.backend
-    static = STATIC & set(inspect.signature(function).parameters)
+    """Lowers one program, and gives the shapes of its result. `donate` is not for steps."""
+    backend, names = plan.backend, set(inspect.signature(function).parameters)
+    static = STATIC & names
+    donated = _DONATED & names if name_of(key) in _STEPS else set(donate.split())
     replayed = is_replayed(plan, key)
     # JAX 0.12 would pass large constants as hidden arguments. A program's text would then not name
     # it in the compile cache, and its CUDA graph would read them after they were freed.
@@ -356,11 +349,11 @@ def _add(
             lowered = graphs.lower(bound, given, donated_arguments(key), plan.graph_bytes)
             result = lowered.out_info
         elif backend.shards == 1:
-            jitted = jax.jit(function, static_argnames=static, donate_argnames=donate.split())
+            jitted = jax.jit(function, static_argnames=static, donate_argnames=donated)
             lowered = jitted.lower(*arguments)
             result = lowered.out_info
         else:
-            how = (static, donate.split(), key in ("gather", "place", "blank"))
+            how = (static, donated, key in ("gather", "place", "blank"))
             lowered, result = sharding.lower(backend.shards, function, arguments, *how)
     options |= compiler_options(plan)
     if replayed or (function in (prefill, mixed) and backend.gpu_kernels):
@@ -390,15 +383,13 @@ def _add_cycle(plan: RunnerPlan, sampler_state: SamplerState, add: Callable[...,
         stretch = (ints(), ints(), table)
         add("ingest", cycle.ingest, *model, plan.ingest_rows, *held, *stretch, donate="state")
     for size in plan.cycle_sequences:
-        add(("draft", size), cycle.draft, *model, *held, ints(size), table, donate="state")
+        add(("draft", size), cycle.draft, *model, *held, ints(size), table)
     add("read_drafts", cycle.read_drafts, state.draft)
     accepting = cycle.for_accepting(plan.config, params)
     for rows in plan.cycle_rows:
         inputs = (ints(rows, cycle.COLUMNS), table)
-        _, outputs = add(
-            ("verify", rows), cycle.verify, *model, params, state, *inputs, donate="state"
-        )
+        _, outputs = add(("verify", rows), cycle.verify, *model, params, state, *inputs)
         given = (accepting, state, sampler_state, outputs, *inputs, ints(rows, len(Field)))
         for lean in sampler.variants(plan.config.vocab_size, plan.backend):
             arguments = (*model, lean, *given, mask_shape(plan, rows))
-            add(("accept", rows, lean), cycle.accept, *arguments, donate="state sampler_state")
+            add(("accept", rows, lean), cycle.accept, *arguments)

@@ -3,12 +3,15 @@
 Steps that are replayed from CUDA graphs are unknown to JAX, so their stream does both.
 """
 
+import dataclasses
 import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import jax
 import numpy as np
 
+from kapitsa_jax.interface.device import Result
 from kapitsa_jax.runner import cuda, streams
 
 _BUFFERS = 32  # More than the steps that are ever in flight; scoring a long prompt waits for one.
@@ -23,8 +26,25 @@ class Pending(Protocol):
         """Gives it as a NumPy array, if it was fetched."""
 
 
-class _InJax:
-    def __init__(self, array: Any, fetch: bool) -> None:
+@dataclasses.dataclass(frozen=True)
+class Launched:
+    """A step, whose results can be read once `awaited` is there."""
+
+    awaited: Pending
+    read: Callable[[], Sequence[Result]]
+
+    def ready(self) -> bool:
+        return self.awaited.ready()
+
+    def results(self) -> Sequence[Result]:
+        self.awaited.wait()
+        return self.read()
+
+
+class InJax:
+    """The result of a program that JAX has launched."""
+
+    def __init__(self, array: Any, fetch: bool = True) -> None:
         self._array, self._fetch = array, fetch
         if fetch:
             array.copy_to_host_async()
@@ -52,15 +72,7 @@ class _OnStream:
         return self._value
 
 
-class Readback:
-    """Through JAX, for any device."""
-
-    def start(self, array: jax.Array, fetch: bool = True) -> Pending:
-        """Call it right after the launch that writes the array."""
-        return _InJax(array, fetch)
-
-
-class StreamReadback(Readback):
+class StreamReadback:
     """Through buffers of `size` bytes, which are used in turn.
 
     The steps' stream only sets a result aside on the device. A copy to the host may queue behind
@@ -76,6 +88,7 @@ class StreamReadback(Readback):
         self._turns = itertools.cycle(range(_BUFFERS))
 
     def start(self, array: jax.Array, fetch: bool = True) -> Pending:
+        """Call it right after the launch that writes the array."""
         turn = next(self._turns)
         if last := self._users[turn]:
             last.wait()

@@ -23,14 +23,12 @@ from kapitsa_jax.runner.kernels import describe_kernels
 from kapitsa_jax.runner.page_table import PageTable
 from kapitsa_jax.runner.plan import RunnerPlan
 from kapitsa_jax.runner.provenance import Provenance
-from kapitsa_jax.runner.readback import Pending, Readback, StreamReadback
+from kapitsa_jax.runner.readback import InJax, Launched, Pending, StreamReadback
+from kapitsa_jax.runner.sampler_inputs import SamplerInputs, SampleRow, cycle_rows
 from kapitsa_jax.runner.sharding import PAGES, specs_of
 from kapitsa_jax.runner.transfers import PinnedTransfers, Transfers
 from pallas_kernels import GRID
 from pallas_kernels.metadata import MAX_RUN
-from pallas_kernels.sampling_settings import Field
-
-_DEFAULT_SETTINGS = sampler.encode(Sampling())
 
 
 def allocate(plan: RunnerPlan, shapes: Any) -> Any:
@@ -50,31 +48,8 @@ def allocate(plan: RunnerPlan, shapes: Any) -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
-class _SampleRow:
-    """A row for the sampler."""
-
-    slot: int
-    position: int  # Above 0. It only keys the noise, so any will do for a forced token.
-    forced: int = -1
-    mask: Any = None
-
-
-@dataclasses.dataclass(frozen=True)
-class _Step:
-    awaited: Pending
-    read: Callable[[], list[Result]]
-
-    def ready(self) -> bool:
-        return self.awaited.ready()
-
-    def results(self) -> list[Result]:
-        self.awaited.wait()
-        return self.read()
-
-
-@dataclasses.dataclass(frozen=True)
 class _Forward:
-    sample: Callable[[Mapping[int, Mask | None]], _Step]
+    sample: Callable[[Mapping[int, Mask | None]], Launched]
 
 
 class Runner:
@@ -99,14 +74,7 @@ class Runner:
         }
         self.programs = {**compiled, **self.replays}
         self._sampler = self._put(sampler.initial_state(plan.slots, plan.config.vocab_size))
-        self._sampling = [Sampling()] * plan.slots
-        self._settings = np.stack([sampler.encode(sampling) for sampling in self._sampling])
-        self._has_lean = True in sampler.variants(plan.config.vocab_size, plan.backend)
-        self._all_allowed = {
-            key: self._lasting_mask(key)
-            for key in compiled
-            if programs.name_of(key) in programs.SAMPLERS
-        }
+        self._sampler_inputs = SamplerInputs(plan, compiled)
         self._shifts = [0] * plan.slots  # Of rotary positions, as each slot's last span said.
         self._table = PageTable(self._put(np.zeros(plan.table_shape, np.int32)), compiled["patch"])
         staging = programs.staging_shape(plan)
@@ -117,7 +85,7 @@ class Runner:
         self._downloads = ThreadPoolExecutor(2, "download")
         self._uploads = ThreadPoolExecutor(4, "upload")
         self._workspace: list[jax.Array] = []
-        self._readback = Readback()
+        self._read_back: Callable[..., Pending] = InJax  # For programs that may be replayed.
         self.set_weights((params, encoder and encoder.params), provenance)
 
     @property
@@ -138,7 +106,7 @@ class Runner:
             self._capture()
 
     def assign(self, slot: int, sampling: Sampling, prompt: Tokens, generated: Tokens) -> None:
-        self._sampling[slot], self._settings[slot] = sampling, sampler.encode(sampling)
+        self._sampler_inputs.assign(slot, sampling)
         if sampler.is_adjusted(sampling):
             rows = sampler.adjustments(sampling, prompt, generated, self.capacity.vocab_size)
             self._sampler = self.programs["adjust"](self._sampler, np.int32(slot), *rows)
@@ -153,11 +121,11 @@ class Runner:
         self._move("restore", slot, snapshot)
         self._shifts[slot] = shift
 
-    def prefill(self, spans: Sequence[Span], at_least: int = 0) -> _Step:
+    def prefill(self, spans: Sequence[Span], at_least: int = 0) -> Launched:
         """`at_least` pads the step to that many rows, which changes no result."""
         return self.mixed(spans, (), at_least)
 
-    def mixed(self, spans: Sequence[Span], riders: Sequence[Row], at_least: int = 0) -> _Step:
+    def mixed(self, spans: Sequence[Span], riders: Sequence[Row], at_least: int = 0) -> Launched:
         offsets = np.cumsum([0, *(-(-len(span.tokens) // GRID) * GRID for span in spans)]).tolist()
         sizes = self.plan.mixed_rows if riders else self.plan.prefill_rows
         rows = _fit(sizes, max(offsets[-1], at_least))
@@ -176,25 +144,25 @@ class Runner:
         program = self.programs["mixed" if riders else "prefill", rows]
         self.state, last_hidden, hidden = program(self.params, self.state, *given)
         samples = [
-            _SampleRow(span.slot, span.start + len(span.tokens), span.forced, span.mask)
+            SampleRow(span.slot, span.start + len(span.tokens), span.forced, span.mask)
             if span.sample
             else None
             for span in spans
         ]
         samples += [
-            _SampleRow(r.slot, r.position + 1, mask=r.mask) if r.sample else None for r in riders
+            SampleRow(r.slot, r.position + 1, mask=r.mask) if r.sample else None for r in riders
         ]
         scores = self._score(spans, offsets, hidden)
         awaited, read = self._sample(last_hidden, samples)
         for row, pages in saves:  # After the sampler, so that no first token waits for them.
             self._move("save", row, pages)
-        return _Step(awaited, lambda: list(map(Result, read(), scores() + [()] * len(riders))))
+        return Launched(awaited, lambda: list(map(Result, read(), scores() + [()] * len(riders))))
 
     def encode(self, cells: Cells, rows: Tokens) -> Encoding:
         assert self.encoder
         return Encoding(self.encoder.launches(cells, rows), self.costs.flops_per_token)
 
-    def decode(self, rows: Sequence[Row], at_least: int = 0) -> _Step:
+    def decode(self, rows: Sequence[Row], at_least: int = 0) -> Launched:
         masks = {i: row.mask for i, row in enumerate(rows)}
         return self._sample_rows(rows, self._forward(rows, at_least), masks)
 
@@ -225,7 +193,7 @@ class Runner:
         given = (self._sampler.last, np.int32(slot), history, np.int32(end))
         self.state = self.state.replace(draft=self.programs["set_history"](held, *given))
 
-    def speculate(self, runs: Sequence[DraftRun]) -> _Step:
+    def speculate(self, runs: Sequence[DraftRun]) -> Launched:
         if any(run.drafts for run in runs):
             self.draft(runs)
         return self.verify(runs)
@@ -238,7 +206,7 @@ class Runner:
         if drafted is not self.state.draft:  # A new state would have each of its arrays checked.
             self.state = self.state.replace(draft=drafted)
 
-    def verify(self, runs: Sequence[DraftRun], at_least: int = 0) -> _Step:
+    def verify(self, runs: Sequence[DraftRun], at_least: int = 0) -> Launched:
         table = self._table.covering(runs)
         rows = [
             (run.slot, i, run.drafts + 1, self._shifts[run.slot])
@@ -250,16 +218,16 @@ class Runner:
         inputs[: len(rows)], inputs[len(rows) :, 0] = rows, -1
         drafts = None
         if any(run.draft_masks for run in runs):
-            drafts = self.programs["read_drafts"](self.state.draft)
-            drafts.copy_to_host_async()
+            drafts = InJax(self.programs["read_drafts"](self.state.draft))
         state, outputs = self.programs["verify", size](self.params, self.state, inputs, table)
         # The masks are computed while the device verifies.
-        accept, settings, mask = self._sampling_for("accept", size, _cycle_samples(runs, drafts))
-        self.state, self._sampler, out = accept(
+        wanted = cycle_rows(runs, drafts)
+        key, settings, mask = self._sampler_inputs.for_rows("accept", size, wanted)
+        self.state, self._sampler, out = self.programs[key](
             self._accepting, state, self._sampler, outputs, inputs, table, settings, mask
         )
-        pending = self._readback.start(out)
-        top_logprobs = [self._sampling[run.slot].top_logprobs for run in runs]
+        pending = self._read_back(out)
+        top_logprobs = [self._sampler_inputs.top_logprobs[run.slot] for run in runs]
 
         def read() -> list[Result]:
             parts = np.split(pending.wait(), np.cumsum([run.drafts + 1 for run in runs]))
@@ -269,28 +237,28 @@ class Runner:
             )
             return [Result(first, more=tuple(more)) for first, *more in accepted]
 
-        return _Step(pending, read)
+        return Launched(pending, read)
 
-    def force(self, runs: Sequence[ForcedRun]) -> _Step:
+    def force(self, runs: Sequence[ForcedRun]) -> Launched:
         inputs = np.zeros((self.capacity.forced_rows, programs.FORCE_COLUMNS), np.int32)
         slot, position, token, shift, following, top_logprobs, count = inputs.T
         slot[:] = -1
         end, reported = 0, []
         for run in runs:
-            length, top = len(run.tokens) - 1, self._sampling[run.slot].top_logprobs
+            length, top = len(run.tokens) - 1, self._sampler_inputs.top_logprobs[run.slot]
             rows = slice(end, end := end + length)
             slot[rows], shift[rows], top_logprobs[rows] = run.slot, self._shifts[run.slot], top
             token[rows], following[rows] = run.tokens[:-1], run.tokens[1:]
             position[rows], count[rows.start] = run.position + np.arange(length), length
             reported.append((slice(end - run.scored, end), top))
         self.state, out = self._force(self.params, self.state, inputs, self._table.covering(runs))
-        pending = Readback().start(out)
+        pending = InJax(out)
 
         def read() -> list[Result]:
             found = (sampler.decode_rows(pending.wait()[rows], top) for rows, top in reported)
             return [Result(next(iter(each), None), more=tuple(each[1:])) for each in found]
 
-        return _Step(pending, read)
+        return Launched(pending, read)
 
     def download(self, pages: Sequence[int]) -> Future[list[HostPage]]:
         staged = self.programs["gather"](
@@ -324,7 +292,7 @@ class Runner:
         if stream := next((r.graph.stream for r in self.replays.values() if r.graph), None):
             rows = max(self.plan.decode_rows + self.plan.cycle_rows)
             self._table.stream = stream
-            self._readback = StreamReadback(stream, rows * sampler.ROW_BYTES)
+            self._read_back = StreamReadback(stream, rows * sampler.ROW_BYTES).start
 
     def _step_arguments(self, key: Any, held: tuple[State, sampler.SamplerState]) -> list[Any]:
         """With None for each input that is copied at every call."""
@@ -394,7 +362,7 @@ class Runner:
             for row, token in (*enumerate(scored, end - len(scored)), *following):
                 if token >= 0:
                     rows.append(row)
-                    samples.append(_SampleRow(span.slot, 1, forced=token))
+                    samples.append(SampleRow(span.slot, 1, forced=token))
             ends.append(len(rows))
         size, readers = self.plan.decode_rows[-1], []
         for start in range(0, len(rows), size):
@@ -410,9 +378,9 @@ class Runner:
 
     def _sample_rows(
         self, rows: Sequence[Row], hidden: jax.Array, masks: Mapping[int, Mask | None]
-    ) -> _Step:
+    ) -> Launched:
         samples = [
-            _SampleRow(r.slot, r.position + 1, mask=masks[i]) if r.sample and i in masks else None
+            SampleRow(r.slot, r.position + 1, mask=masks[i]) if r.sample and i in masks else None
             for i, r in enumerate(rows)
         ]
         awaited, read = self._sample(hidden, samples)
@@ -421,19 +389,21 @@ class Runner:
             tokens = read()
             return [Result(tokens[i]) for i in masks]
 
-        return _Step(awaited, results)
+        return Launched(awaited, results)
 
     def _sample(
-        self, hidden: jax.Array, samples: Sequence[_SampleRow | None]
+        self, hidden: jax.Array, samples: Sequence[SampleRow | None]
     ) -> tuple[Pending, Callable[[], list[Token | None]]]:
         """Launches the sampler. Gives what to wait for, and a function that reads the tokens."""
         wanted = {i: sample for i, sample in enumerate(samples) if sample}
         if not wanted:
-            return self._readback.start(hidden, fetch=False), lambda: [None] * len(samples)
-        sample, settings, mask = self._sampling_for("sample", len(hidden), wanted)
-        self._sampler, out = sample(head_of(self.params), self._sampler, hidden, settings, mask)
-        pending = self._readback.start(out)
-        top_logprobs = [self._sampling[row.slot].top_logprobs if row else None for row in samples]
+            return self._read_back(hidden, fetch=False), lambda: [None] * len(samples)
+        key, settings, mask = self._sampler_inputs.for_rows("sample", len(hidden), wanted)
+        given = (head_of(self.params), self._sampler, hidden, settings, mask)
+        self._sampler, out = self.programs[key](*given)
+        pending = self._read_back(out)
+        by_slot = self._sampler_inputs.top_logprobs
+        top_logprobs = [by_slot[row.slot] if row else None for row in samples]
 
         def read() -> list[Token | None]:
             rows = zip(pending.wait(), top_logprobs, strict=False)
@@ -441,53 +411,11 @@ class Runner:
 
         return pending, read
 
-    def _sampling_for(
-        self, name: str, rows: int, wanted: Mapping[int, _SampleRow]
-    ) -> tuple[Any, np.ndarray, Any]:
-        """The program of that name that serves these rows, its settings and its mask."""
-        index = list(wanted)
-        settings = np.tile(_DEFAULT_SETTINGS, (rows, 1))
-        settings[index] = self._settings[[sample.slot for sample in wanted.values()]]
-        settings[index, : Field.ADJUSTED] = [
-            (p.slot if p.forced < 0 else -1, p.position, p.forced) for p in wanted.values()
-        ]
-        key = name, rows, self._has_lean and sampler.is_lean(settings)
-        masks = {i: sample.mask for i, sample in wanted.items() if sample.mask is not None}
-        whole = self._blank_mask(rows) if masks else self._all_allowed[key]
-        for i, mask in masks.items():
-            whole[i] = mask
-        return self.programs[key], settings, whole
-
-    def _lasting_mask(self, key: tuple[str, int, bool]) -> Any:
-        """One that allows all, and that this program need not copy to the device every time."""
-        mask = self._blank_mask(key[1])
-        mask.flags.writeable = False
-        return mask if key in self.replays else self._put(mask)
-
-    def _blank_mask(self, rows: int) -> np.ndarray:
-        return np.full(programs.mask_shape(self.plan, rows).shape, 0xFFFFFFFF, np.uint32)
-
     def _padded(self, pages: Sequence[int]) -> np.ndarray:
         """Page numbers past the pool's end move nothing."""
         numbers = self.capacity.pages + np.arange(self.capacity.transfer_pages, dtype=np.int32)
         numbers[: len(pages)] = pages
         return numbers
-
-
-def _cycle_samples(runs: Sequence[DraftRun], drafts: Any) -> dict[int, _SampleRow]:
-    """By row. A row whose mask is not known is left out."""
-    started = [
-        run.draft_masks and run.draft_masks(np.asarray(drafts)[run.slot, : run.drafts].tolist())
-        for run in runs
-    ]
-    samples: dict[int, _SampleRow] = {}
-    first = 0
-    for run, result in zip(runs, started, strict=True):
-        rows = [_SampleRow(run.slot, 1, mask=run.mask)]
-        rows += [_SampleRow(run.slot, 1, mask=m) for m in result()] if result else rows * run.drafts
-        samples.update(enumerate(rows, first))
-        first += run.drafts + 1
-    return samples
 
 
 def _fit(sizes: Sequence[int], rows: int) -> int:
