@@ -4,13 +4,12 @@ The files are pickles. They lie in the user's own folder of programs, never in t
 """
 
 import contextlib
-import functools
 import hashlib
 import os
 import pickle
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any
@@ -32,6 +31,8 @@ _MOST_BYTES = 2 << 30
 _SUFFIX = ".kept"  # Tells these files from those of JAX's own cache, which shares the folder.
 _DIGEST = hashlib.sha256().digest_size
 
+type Programs = tuple[dict[Any, Any], str]  # By key, and the description of their arithmetic.
+
 
 def _hash_source() -> str:
     """Of every package that a program is traced from."""
@@ -43,14 +44,22 @@ def _hash_source() -> str:
 SOURCE_HASH = _hash_source()  # As it was imported.
 
 
-def find_programs(plan: RunnerPlan, threads: Executor) -> tuple[dict[Any, Any], str]:
-    """Every program of a plan, cached or compiled now, and the description of their arithmetic."""
-    if listed := _read(name := _name(plan, plan, SOURCE_HASH)):
-        names, arithmetic = listed
-        loaded = threads.map(functools.partial(_load, plan), names.values())
-        programs = dict(zip(names, loaded, strict=True))
-        if all(programs.values()):
+def find_programs(plan: RunnerPlan, threads: Executor) -> Callable[[], Programs]:
+    """Begins to load a plan's cached programs. The result waits for them, and compiles the rest."""
+    listing = _name(plan, plan, SOURCE_HASH)
+    names, arithmetic = _read(listing) or ({}, "")
+    loading = {key: threads.submit(_load, plan, name) for key, name in names.items()}
+
+    def finish() -> Programs:
+        programs = {key: future.result() for key, future in loading.items()}
+        if programs and all(programs.values()):
             return programs, arithmetic
+        return _trace(plan, listing, threads)
+
+    return finish
+
+
+def _trace(plan: RunnerPlan, listing: str, threads: Executor) -> Programs:
     names, futures = {}, {}
 
     def start(key: Any, lowered: jax.stages.Lowered, options: dict[str, Any]) -> None:
@@ -62,7 +71,7 @@ def find_programs(plan: RunnerPlan, threads: Executor) -> tuple[dict[Any, Any], 
         arithmetic = describe_arithmetic(plan)
         programs = {key: future.result() for key, future in futures.items()}
     if _hash_source() == SOURCE_HASH:  # Or else it is unclear which code was traced.
-        _write(name, (names, arithmetic))
+        _write(listing, (names, arithmetic))
     _trim()
     return programs, arithmetic
 

@@ -1,10 +1,13 @@
 """Finds a model, and opens its engine. Importing this module loads no JAX."""
 
 import dataclasses
+from typing import TYPE_CHECKING
 
-from kapitsa_jax.engine.core import Engine
 from kapitsa_jax.interface.options import ModelOptions, TierOptions
 from kapitsa_jax.models.loading.source import Source, find_source, validate_in_subprocess
+
+if TYPE_CHECKING:
+    from kapitsa_jax.engine.core import Engine
 
 
 def find_model(options: ModelOptions) -> Source:
@@ -24,7 +27,7 @@ def find_model(options: ModelOptions) -> Source:
 
 def open_model(
     model: ModelOptions, tiers: TierOptions, source: Source | None = None, owns_process: bool = True
-) -> Engine:
+) -> "Engine":
     """Raises StartupError. Unless it `owns_process`, step it inside `interpreter.stepping`."""
     from kapitsa_jax.runner.startup import open_engine
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import operator
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -24,6 +25,7 @@ from kapitsa_jax.models.loading.source import Source
 from kapitsa_jax.models.loading.weight_files import WeightFiles
 from kapitsa_jax.models.shards import divide, everywhere
 from kapitsa_jax.models.snapshots import size_of
+from kapitsa_jax.models.step import Params
 from kapitsa_jax.models.vision import Weights
 from kapitsa_jax.runner import capture, compile_cache, dispatch, interpreter
 from kapitsa_jax.runner.encoder import Encoder
@@ -178,30 +180,23 @@ def _build(
     files: WeightFiles | None,
     drafter: DrafterSource | None,
 ) -> Opened:
-    tower, count = plan.tower, plan.backend.shards
+    tower = plan.tower
 
     def allocate_state() -> tuple[Any, Any]:
         state = allocate(plan, plan.state)
         return state, allocate(plan, (tower.keys, tower.embeddings)) if tower else None
 
-    # First, while memory is in one piece, unless weights need its room on their way in.
-    allocated = None if plan.tight else allocate_state()
     if plan.graph_bytes:
         capture.register()
     with ThreadPoolExecutor(os.cpu_count(), "compile") as threads:
-        compiled, arithmetic = compile_cache.find_programs(plan, threads)
-    place = _reserve(plan).place if plan.tight else operator.call
-    if files:
-        params, content = weights.load_params(whole, plan.packing, files, place)
-    else:
-        params, content = weights.random_params(whole, plan.packing, place), b"random"
-    own_content = b""
-    if drafter:
-        own, own_content = drafter.load(plan.packing)
-        own = place(functools.partial(everywhere, own, count))
-        params = params.replace(drafter=own)
-    groups, seen = _load_tower(plan, files, lambda load: place(lambda: everywhere(load(), count)))
-    state, buffers = allocated or allocate_state()
+        programs = compile_cache.find_programs(plan, threads)
+        # First, while memory is in one piece, unless weights need its room on their way in.
+        allocated = None if plan.tight else allocate_state()
+        place = _reserve(plan).place if plan.tight else operator.call
+        params, content, own_content = _load_model(plan, whole, files, drafter, place)
+        groups, seen = _load_tower(plan, files, place)
+        state, buffers = allocated or allocate_state()
+        compiled, arithmetic = programs()
     encoder = Encoder(tower, groups, buffers, compiled) if tower else None
     provenance = Provenance(source, options, whole, arithmetic, content, own_content, seen)
     runner = Runner(plan, params, state, compiled, encoder, provenance)
@@ -215,16 +210,39 @@ def _reserve(plan: RunnerPlan) -> Reservation:
     return Reservation(shapes, jax.devices()[: plan.backend.shards])
 
 
+def _load_model(
+    plan: RunnerPlan,
+    whole: Config,
+    files: WeightFiles | None,
+    drafter: DrafterSource | None,
+    place: weights.Place,
+) -> tuple[Params, bytes, bytes]:
+    """Its weights with the drafter's, and the hash of each."""
+    if files:
+        params, content = weights.load_params(whole, plan.packing, files, place)
+    else:
+        params, content = weights.random_params(whole, plan.packing, place), b"random"
+    if drafter is None:
+        return params, content, b""
+    own, own_content = drafter.load(plan.packing)
+    own = place(functools.partial(everywhere, own, plan.backend.shards))
+    return params.replace(drafter=own), content, own_content
+
+
 def _load_tower(
     plan: RunnerPlan, files: WeightFiles | None, place: weights.Place
 ) -> tuple[list[Weights], bytes]:
     """The weights of each of its groups, and their hash."""
     if plan.config.tower is None:
         return [], b""
-    groups = list(plan.config.tower.groups())
+    groups, packing = list(plan.config.tower.groups()), Packing(plan.dtype)
+
+    def replicate(load: Callable[[], Any]) -> Any:
+        return place(lambda: everywhere(load(), plan.backend.shards))
+
     if files is None:
-        return list(weights.random_parts(groups, Packing(plan.dtype), place).values()), b""
-    packed, content = weights.load_parts(groups, Packing(plan.dtype), files.under(""), place=place)
+        return list(weights.random_parts(groups, packing, replicate).values()), b""
+    packed, content = weights.load_parts(groups, packing, files.under(""), place=replicate)
     return list(packed.values()), content
 
 

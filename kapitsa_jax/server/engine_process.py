@@ -50,6 +50,8 @@ def _raise_file_limit() -> None:
 
 def _spawn(connection: socket.socket, modules: tuple[str, ...]) -> subprocess.Popen[bytes]:
     imports = "".join(f"import {module}; " for module in modules)
+    # Imports leave hardly any garbage, and searching for it would take a quarter of their time.
+    imports = f"import gc; gc.disable(); {imports}gc.freeze(); gc.enable(); "
     code = f"{imports}from kapitsa_jax.server.worker import main; main()"
     # Ctrl-C and service managers signal both processes. The engine inherits these signals blocked,
     # so that it stops only when the server says so, or is gone, and always saves its cache first.

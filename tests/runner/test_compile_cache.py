@@ -40,7 +40,7 @@ def start(tmp_path, monkeypatch):
         traced.clear()
         plan = dataclasses.replace(usual, capacity=dataclasses.replace(usual.capacity, pages=pages))
         with ThreadPoolExecutor(1) as threads:
-            programs, arithmetic = compile_cache.find_programs(plan, threads)
+            programs, arithmetic = compile_cache.find_programs(plan, threads)()
         assert programs["double"](np.zeros(pages, "f4"), np.ones(3, "f4")).tolist() == [2, 2, 2]
         assert arithmetic == "arithmetic"
         return bool(traced)
@@ -130,6 +130,6 @@ def test_programs_that_differ_in_a_large_constant_alone_are_told_apart(tmp_path,
         options = ModelOptions(model="", max_sequences=slots)
         plan = make_plan(config, options, hardware.find_hardware(), 8 << 30)
         with ThreadPoolExecutor(1) as threads:
-            return int(compile_cache.find_programs(plan, threads)[0]["add"](np.int32(0))[1])
+            return int(compile_cache.find_programs(plan, threads)()[0]["add"](np.int32(0))[1])
 
     assert [added(2), added(3), added(2)] == [2, 3, 2]
