@@ -22,6 +22,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 import pallas_kernels
 from kapitsa_jax import interface, models, runner
+from kapitsa_jax.console import say
 from kapitsa_jax.runner.hardware import programs_folder
 from kapitsa_jax.runner.namespace import describe_arithmetic
 from kapitsa_jax.runner.plan import RunnerPlan
@@ -51,9 +52,10 @@ def find_programs(plan: RunnerPlan, threads: Executor) -> Callable[[], Programs]
     loading = {key: threads.submit(_load, plan, name) for key, name in names.items()}
 
     def finish() -> Programs:
-        programs = {key: future.result() for key, future in loading.items()}
-        if programs and all(programs.values()):
-            return programs, arithmetic
+        if loading and all(future.result() for future in loading.values()):
+            return {key: future.result() for key, future in loading.items()}, arithmetic
+        loading.clear()  # Those that did load would be held twice.
+        say("Compiling, which can take minutes. Later starts will find the programs cached.")
         return _trace(plan, listing, threads)
 
     return finish

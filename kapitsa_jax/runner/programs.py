@@ -334,10 +334,12 @@ def _add(
     donate: str = "",
     **options: Any,
 ) -> Any:
-    """Lowers one program, and gives the shapes of its result. `donate` is not for steps."""
+    """Lowers one program, and gives the shapes of its result."""
     backend, names = plan.backend, set(inspect.signature(function).parameters)
     static = STATIC & names
-    donated = _DONATED & names if name_of(key) in _STEPS else set(donate.split())
+    is_step = name_of(key) in _STEPS
+    assert not (is_step and donate)
+    donated = _DONATED & names if is_step else set(donate.split())
     replayed = is_replayed(plan, key)
     # JAX 0.12 would pass large constants as hidden arguments. A program's text would then not name
     # it in the compile cache, and its CUDA graph would read them after they were freed.

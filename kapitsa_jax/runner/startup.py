@@ -188,15 +188,20 @@ def _build(
 
     if plan.graph_bytes:
         capture.register()
-    with ThreadPoolExecutor(os.cpu_count(), "compile") as threads:
-        programs = compile_cache.find_programs(plan, threads)
+    threads = ThreadPoolExecutor(os.cpu_count(), "compile")
+    try:
+        await_programs = functools.cache(compile_cache.find_programs(plan, threads))
         # First, while memory is in one piece, unless weights need its room on their way in.
         allocated = None if plan.tight else allocate_state()
+        if plan.hardware.shares_host_memory:  # Compiling may need the room of the weights.
+            await_programs()
         place = _reserve(plan).place if plan.tight else operator.call
         params, content, own_content = _load_model(plan, whole, files, drafter, place)
         groups, seen = _load_tower(plan, files, place)
         state, buffers = allocated or allocate_state()
-        compiled, arithmetic = programs()
+        compiled, arithmetic = await_programs()
+    finally:
+        threads.shutdown(cancel_futures=True)
     encoder = Encoder(tower, groups, buffers, compiled) if tower else None
     provenance = Provenance(source, options, whole, arithmetic, content, own_content, seen)
     runner = Runner(plan, params, state, compiled, encoder, provenance)
