@@ -55,7 +55,8 @@ def find_programs(plan: RunnerPlan, threads: Executor) -> Callable[[], Programs]
         if loading and all(future.result() for future in loading.values()):
             return {key: future.result() for key, future in loading.items()}, arithmetic
         loading.clear()  # Those that did load would be held twice.
-        say("Compiling, which can take minutes. Later starts will find the programs cached.")
+        later = " Later starts will find the programs cached." if programs_folder() else ""
+        say(f"Compiling, which can take minutes.{later}")
         return _trace(plan, listing, threads)
 
     return finish

@@ -52,6 +52,19 @@ def test_only_a_plan_that_is_new_is_traced(start):
     assert [start(), start(), start(pages=20), start(), start(pages=20)] == [1, 0, 1, 0, 0]
 
 
+def test_only_a_start_that_compiles_says_so(start, capsys):
+    start()
+    assert "Later starts will find the programs cached" in capsys.readouterr().err
+    start()
+    assert "Compiling" not in capsys.readouterr().err
+
+
+def test_a_start_with_no_folder_for_programs_promises_none(start, monkeypatch, capsys):
+    monkeypatch.setattr(compile_cache, "programs_folder", lambda: None)
+    assert [start(), start()] == [True, True]
+    assert capsys.readouterr().err == "Compiling, which can take minutes.\n" * 2
+
+
 def test_damaged_files_are_made_again(start, tmp_path):
     start()
     for path in sorted(tmp_path.iterdir()):
